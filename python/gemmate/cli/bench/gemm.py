@@ -1,10 +1,9 @@
-"""`gemmate bench`."""
+"""`gemmate bench gemm`."""
 
 from collections import defaultdict
 from statistics import geometric_mean
 from typing import Annotated, Any
 
-import typer
 from typer import Option
 
 from gemmate import _core
@@ -12,8 +11,6 @@ from gemmate._core import GemmBenchCase, InputError, KernelTiming
 from gemmate.cli import options, summary
 from gemmate.cli.failure import printable
 from gemmate.cli.run import start_run
-
-app = typer.Typer(help="Time gemmate beside its peers.", rich_markup_mode=None)
 
 
 def _precisions(text: str) -> list[_core.Precision]:
@@ -75,7 +72,6 @@ def _ratio_table(ratios: list[dict[str, Any]]) -> str:
     return f"Speed over the fastest peer's\n{summary.table(header, rows)}"
 
 
-@app.command()
 def gemm(
     shape: Annotated[
         list[str] | None,

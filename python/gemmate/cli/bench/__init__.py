@@ -1,0 +1,8 @@
+"""`gemmate bench`: a file for each command."""
+
+import typer
+
+from gemmate.cli.bench import gemm
+
+app = typer.Typer(help="Time gemmate beside its peers.", rich_markup_mode=None)
+app.command()(gemm.gemm)
