@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace gemmate {
@@ -42,11 +43,23 @@ class Job {
   std::unique_ptr<Communicator> communicator_;
 };
 
+/// How data travels between the ranks' devices.
+enum class Route : std::uint8_t {
+  automatic,  ///< "auto": the fastest for each size, as measured under the present load
+  staged,     ///< copy engines and pinned host memory, with sums on the CPU
+  direct,     ///< MPI sends the devices' own buffers, with sums on the devices
+  ccl,        ///< NCCL or RCCL
+};
+
+std::string_view name_of(Route route);
+Route parse_route(std::string_view name);
+
 /// Where each rank computes. Each list holds one value for all ranks, or one value a rank.
 struct Placement {
   std::vector<std::string> devices = {"auto"};
   std::vector<int> threads = {0};  ///< 0: this rank's part of the host's cores
   std::vector<std::string> kernels = {"auto"};
+  Route route = Route::automatic;  ///< one that is asked for by name never falls back
 };
 
 /// How work is split among ranks.
@@ -73,6 +86,7 @@ struct RankReport {
   double utilization = 0;    ///< compute time over wall time
   std::string idle_reason;   ///< why it got no work, and when it would help; else empty
   std::string weights_hash;  ///< in training
+  std::string route;         ///< those that its data took, joined by "+"; empty if it sent none
 };
 
 /// The ranks' shares from one moment on.

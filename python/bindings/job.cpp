@@ -22,7 +22,10 @@ void bind_job(nb::module_& module) {
       .def(nb::init<>())
       .def_rw("devices", &Placement::devices)
       .def_rw("threads", &Placement::threads)
-      .def_rw("kernels", &Placement::kernels);
+      .def_rw("kernels", &Placement::kernels)
+      .def_prop_rw(
+          "route", [](const Placement& self) { return std::string(name_of(self.route)); },
+          [](Placement& self, const std::string& name) { self.route = parse_route(name); });
 
   nb::class_<Balance>(module, "Balance").def_static("parse", &Balance::parse, "text"_a);
 
@@ -39,7 +42,8 @@ void bind_job(nb::module_& module) {
       .def_ro("wait_s", &RankReport::wait_s)
       .def_ro("utilization", &RankReport::utilization)
       .def_ro("idle_reason", &RankReport::idle_reason)
-      .def_ro("weights_hash", &RankReport::weights_hash);
+      .def_ro("weights_hash", &RankReport::weights_hash)
+      .def_ro("route", &RankReport::route);
 
   nb::class_<ShareChange>(module, "ShareChange")
       .def_ro("seconds", &ShareChange::seconds)

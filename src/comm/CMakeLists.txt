@@ -1,4 +1,4 @@
-target_sources(gemmate PRIVATE communicator.cpp host_sharing.cpp job.cpp mailbox.cpp ordered_sum.cpp
+target_sources(gemmate PRIVATE communicator.cpp host_sharing.cpp job.cpp names.cpp mailbox.cpp ordered_sum.cpp
                                gradient_sum.cpp placement.cpp
                                self_transport.cpp diagnostics.cpp)
 
@@ -11,6 +11,6 @@ if(GEMMATE_MPI)
   endif()
   if(MPI_CXX_FOUND)
     gemmate_add_plugin(mpi mpi/transport.cpp mpi/window.cpp)
-    target_link_libraries(gemmate_mpi PRIVATE MPI::MPI_CXX Threads::Threads)
+    target_link_libraries(gemmate_mpi PRIVATE MPI::MPI_CXX Threads::Threads ${CMAKE_DL_LIBS})
   endif()
 endif()

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 #include <thread>
+#include <utility>
 
 #include "core/clock.h"
 #include "core/text.h"
@@ -51,7 +52,7 @@ void Communicator::wait_until(const std::function<int()>& awaited) {
   double next_notices = since + notice_interval_s;
   for (int next = peer; next != nobody; next = awaited()) {
     const double now = now_seconds();
-    if (next != peer) {
+    if (std::exchange(progressed_, false) || next != peer) {
       peer = next;
       since = now;
     }
@@ -120,6 +121,20 @@ std::vector<std::string> Communicator::all_gather_text(const std::string& text) 
     offset += lengths[peer];
   }
   return texts;
+}
+
+std::vector<std::string> Communicator::all_gather_in(std::span<const int> group,
+                                                     const std::string& bytes) {
+  std::vector<std::string> all(group.size(), bytes);
+  std::vector<Message> messages;
+  const auto length = static_cast<std::int64_t>(bytes.size());
+  for (std::size_t member = 0; member < group.size(); ++member) {
+    if (group[member] == rank()) continue;
+    messages.push_back(receive(all[member].data(), length, group[member], tags::group));
+    messages.push_back(send(bytes.data(), length, group[member], tags::group));
+  }
+  wait(messages);
+  return all;
 }
 
 void Communicator::together(const std::function<void()>& local) {

@@ -24,6 +24,9 @@ constexpr int state = 3;
 constexpr int meeting = 4;
 constexpr int handover = 5;
 constexpr int shared_update = 6;
+constexpr int scatter = 7;
+constexpr int gather = 8;
+constexpr int group = 9;
 constexpr int matmul = 1000;
 constexpr int gradient = 20000;
 }  // namespace tags
@@ -43,6 +46,10 @@ class Communicator {
   int rank() const { return transport_->rank(); }
   int size() const { return transport_->size(); }
   bool allows_threads() const { return transport_->allows_threads(); }
+  bool takes_buffers_on(const std::string& backend) const {
+    return transport_->takes_buffers_on(backend);
+  }
+  bool library_all_reduce(const Collective& call) { return transport_->library_all_reduce(call); }
   double timeout_s() const { return timeout_s_; }
 
   Message send(const void* data, std::int64_t bytes, int peer, int tag);
@@ -62,6 +69,8 @@ class Communicator {
   /// Spins at first, then sleeps between polls. Throws CommError, naming the rank, if it returns
   /// the same rank for the whole timeout.
   void wait_until(const std::function<int()>& awaited);
+  /// Says that what is awaited has come nearer, so that wait_until spins and counts afresh.
+  void note_progress() { progressed_ = true; }
   void wait(std::span<Message> messages);
   void wait(Message message) { wait({&message, 1}); }
 
@@ -70,6 +79,8 @@ class Communicator {
 
   void broadcast(void* data, std::int64_t bytes, int root = 0);
   std::vector<std::string> all_gather_text(const std::string& text);
+  /// The same among some ranks only, in the order of `group`, for a few bytes of one length.
+  std::vector<std::string> all_gather_in(std::span<const int> group, const std::string& bytes);
   void barrier() { all_gather_text({}); }
 
   template <class T>
@@ -112,6 +123,7 @@ class Communicator {
   std::unique_ptr<Transport> transport_;
   double timeout_s_;
   std::string failure_;
+  bool progressed_ = false;
 };
 
 }  // namespace gemmate

@@ -40,7 +40,8 @@ int gpu_rank_threads(const Wish& wish, std::size_t ranks_on_host) {
 Seat take_seat(Communicator& comm, const Placement& placement, Precision precision) {
   comm.require_same("gemmate's version",
                     concat(version_text, " (build ", std::string(build_id).substr(0, 8), ")"));
-  Seat seat;
+  comm.require_same("--route", std::string(name_of(placement.route)));
+  Seat seat{.route = placement.route};
   Wish mine{.host = host_name()};
   std::vector<DeviceInfo> candidates;
   comm.together([&] {
@@ -105,7 +106,7 @@ std::vector<RankReport> gather_reports(Communicator& comm, const Seat& seat, Ran
   using R = RankReport;
   return all_gather_fields(comm, mine, &R::rank, &R::host, &R::device, &R::device_name, &R::threads,
                            &R::kernel, &R::share, &R::compute_s, &R::comm_s, &R::wait_s,
-                           &R::utilization, &R::idle_reason, &R::weights_hash);
+                           &R::utilization, &R::idle_reason, &R::weights_hash, &R::route);
 }
 
 }  // namespace gemmate

@@ -15,6 +15,7 @@ struct Seat {
   std::unique_ptr<Device> device;
   int threads = 1;
   std::string kernel;
+  Route route = Route::automatic;
   std::vector<int> host_of_rank;  ///< for each rank, the lowest rank on its host
   int ranks_on_host = 1;          ///< they share its memory
   int ranks_on_device = 1;

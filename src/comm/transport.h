@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "device/stream.h"
+#include "gemmate/collectives.h"
 
 namespace gemmate {
 
@@ -35,6 +36,11 @@ class Transport : public Interface {
   virtual bool has_message(int peer, int tag) = 0;
   /// Collective. Null if this transport or host has no such memory to give.
   virtual std::unique_ptr<SharedWindow> share_memory(std::int64_t /*bytes*/) { return nullptr; }
+  /// Whether messages may also lie in the memory of "cuda" or "hip" devices.
+  virtual bool takes_buffers_on(const std::string& /*backend*/) const { return false; }
+  /// The library's own all-reduce of host buffers over all ranks, as a peer for benchmarks. It
+  /// blocks, with no timeout. Returns false, on every rank, if it lacks that element or reduction.
+  virtual bool library_all_reduce(const Collective& /*call*/) { return false; }
   /// Whether threads may take turns to call this.
   virtual bool allows_threads() const { return true; }
   [[noreturn]] virtual void abort(int exit_status) = 0;

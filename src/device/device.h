@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -44,6 +45,9 @@ struct KernelFailure {
   std::string message;  ///< a sentence that names the device, the kernel and what was wrong
 };
 
+struct CombineOp;     // combine.h
+class VendorLibrary;  // vendor_collectives.h
+
 class Device : public Interface {
  public:
   virtual const DeviceInfo& info() const = 0;
@@ -53,6 +57,11 @@ class Device : public Interface {
   virtual Buffer allocate(std::int64_t bytes) = 0;
   /// Host memory that the device's copy engines can reach.
   virtual Buffer allocate_pinned(std::int64_t bytes) = 0;
+  /// Lets the copy engines reach host memory that is not this device's, for as long as the result
+  /// lives. Null if the driver refuses.
+  virtual Buffer pin(std::byte* memory, std::int64_t /*bytes*/) {
+    return {memory, [](std::byte*) {}};
+  }
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
   virtual std::unique_ptr<Event> create_event() = 0;
@@ -66,6 +75,12 @@ class Device : public Interface {
   virtual std::optional<double> utilization() { return std::nullopt; }
   /// The vendor's library of collectives, such as "RCCL 2.21.5"; empty if it does not load.
   virtual std::string collectives_library() { return {}; }
+  /// That library, or null.
+  virtual VendorLibrary* vendor_collectives() { return nullptr; }
+  /// Enqueues the op. Only GPUs have it; host memory has combine_on_host.
+  virtual void combine(Stream& /*stream*/, const CombineOp& /*op*/) {
+    throw std::logic_error("this device cannot combine arrays");
+  }
 
   /// open_device fills this in, and plan_gemm keeps away from them.
   std::vector<KernelFailure> failed_kernels;

@@ -1,9 +1,11 @@
+#include <dlfcn.h>
 #include <mpi.h>
 
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "comm/mpi/calls.h"
@@ -85,6 +87,32 @@ class MpiTransport final : public Transport {
 
   std::unique_ptr<SharedWindow> share_memory(std::int64_t bytes) override {
     return open_window(comm_, bytes, lifetime.timeout_s);
+  }
+
+  bool takes_buffers_on(const std::string& backend) const override {
+    // Extensions that an MPI may lack: Open MPI says "rocm", and MPICH "hip".
+    const auto says_yes = [](const std::string& name) {
+      void* query = dlsym(RTLD_DEFAULT, ("MPIX_Query_" + name + "_support").c_str());
+      return query != nullptr && reinterpret_cast<int (*)()>(query)() == 1;
+    };
+    return says_yes(backend) || (backend == "hip" && says_yes("rocm"));
+  }
+
+  bool library_all_reduce(const Collective& call) override {
+    // In the order of Element and of Reduction.
+    const std::array types = {MPI_DOUBLE,  MPI_FLOAT,   MPI_DATATYPE_NULL, MPI_DATATYPE_NULL,
+                              MPI_INT8_T,  MPI_UINT8_T, MPI_INT32_T,       MPI_UINT32_T,
+                              MPI_INT64_T, MPI_UINT64_T};
+    const std::array ops = {MPI_SUM, MPI_PROD, MPI_MIN, MPI_MAX, MPI_OP_NULL};
+    MPI_Datatype type = types.at(static_cast<std::size_t>(call.element));
+    MPI_Op op = ops.at(static_cast<std::size_t>(call.reduction));
+    if (type == MPI_DATATYPE_NULL || op == MPI_OP_NULL || !std::in_range<int>(call.count)) {
+      return false;
+    }
+    check(MPI_Allreduce(call.send == call.receive ? MPI_IN_PLACE : call.send, call.receive,
+                        static_cast<int>(call.count), type, op, comm_),
+          "MPI_Allreduce");
+    return true;
   }
 
   bool allows_threads() const override {
