@@ -65,7 +65,7 @@ Loader::Offsets Loader::offsets(std::int64_t rows) const {
   const std::int64_t feature_bytes =
       round_up(samples_.features.cols, row_padding) * size_of(storage_type(options_.precision));
   Offsets at{};
-  at.rows = round_up(most_batches * sizeof(StepScalars), alignment);
+  at.rows = round_up(options_.most_steps * std::int64_t{sizeof(StepScalars)}, alignment);
   at.targets = at.rows + round_up(rows * std::int64_t{sizeof(std::int64_t)}, alignment);
   at.features = at.targets + round_up(rows * target_bytes_, alignment);
   at.end = at.features + (options_.resident ? 0 : rows * feature_bytes);

@@ -39,6 +39,7 @@ class Loader {
     std::int64_t most_rows = 0;  ///< in one delivery
     bool resident = true;
     int threads = 1;
+    std::int64_t most_steps = most_batches;  ///< in one delivery
   };
 
   /// Labels or targets are delivered if the samples have them.

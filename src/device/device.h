@@ -47,6 +47,8 @@ struct KernelFailure {
 
 struct CombineOp;     // combine.h
 class VendorLibrary;  // vendor_collectives.h
+struct WholeStepOp;
+class WholeStepPlan;
 
 class Device : public Interface {
  public:
@@ -70,6 +72,8 @@ class Device : public Interface {
   virtual const std::vector<GemmKernel>& kernels() const = 0;
   /// What "auto" means: the best of our own kernels, chosen without timing.
   virtual std::unique_ptr<GemmPlan> plan_auto(const GemmOp& op) = 0;
+  /// Null for what it does not serve, or would not speed up. See whole_step.h.
+  virtual std::unique_ptr<WholeStepPlan> claim_whole_step(const WholeStepOp& op);
 
   /// The share of recent time that any process kept the device busy, if its back end can tell.
   virtual std::optional<double> utilization() { return std::nullopt; }

@@ -13,4 +13,5 @@ target_sources(
           shared_update.cpp
           stepper.cpp
           timetable.cpp
-          trainer.cpp)
+          trainer.cpp
+          whole_steps.cpp)

@@ -65,12 +65,12 @@ class Network {
                     bool accumulate) const;
 
   MatrixView outputs(std::int64_t rows) const;
+  double loss_scale() const;
 
  private:
   MatrixView view(const Buffer& buffer, int level, std::int64_t rows) const;
   ConstMatrixView layer_input(const PassInput& input, int layer) const;
   ConstMatrixView operand_weight(int layer) const;
-  double loss_scale() const;
 
   Engine& engine_;
   NetworkSpec spec_;

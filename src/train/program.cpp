@@ -14,6 +14,12 @@ void Program::add(const GemmOp& op) {
       [plan](Stream& stream, std::byte* workspace) { plan->enqueue(stream, workspace); });
 }
 
+void Program::add(WholeStepPlan& plan, const StepBatches& batches) {
+  engine_.kernels_used.insert(plan.kernel());
+  steps_.emplace_back(
+      [&plan, batches](Stream& stream, std::byte*) { plan.enqueue(stream, batches); });
+}
+
 void Program::record() {
   if (workspace_bytes_ > engine_.workspace_bytes) {
     // Headroom, or slowly growing shares would each keep a workspace of their own.

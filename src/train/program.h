@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "device/device.h"
+#include "device/whole_step.h"
 
 namespace gemmate {
 
@@ -27,6 +27,8 @@ class Program {
   explicit Program(Engine& engine) : engine_(engine) {}
 
   void add(const GemmOp& op);
+  /// The plan must outlive the program.
+  void add(WholeStepPlan& plan, const StepBatches& batches);
   template <class Op>
   void add(const Op& op) {
     steps_.emplace_back([op](Stream& stream, std::byte*) { stream.run(op); });

@@ -47,13 +47,17 @@ OptimizerOp Replica::update_of(const ReplicaStorage& storage, std::int64_t first
           .second_moment = second_moment_ ? storage.second_moment + offset : nullptr};
 }
 
-void Replica::add_update(Program& program, const StepScalars* scalars) {
+OptimizerOp Replica::whole_update(const StepScalars* scalars) {
   const ReplicaStorage own{network_.gradients().data(), network_.weights().data(),
                            first_moment_.data(), second_moment_ ? second_moment_->data() : nullptr};
   OptimizerOp op = update_of(own, 0, network_.layout().count(), scalars);
   op.precision = network_.spec().precision;
   op.cast_weights = network_.cast_weights();
-  program.add(op);
+  return op;
+}
+
+void Replica::add_update(Program& program, const StepScalars* scalars) {
+  program.add(whole_update(scalars));
 }
 
 void Replica::load(const TrainState& state) {

@@ -11,11 +11,13 @@ namespace gemmate {
 namespace {
 
 // One launch and one copy for many steps matter only when steps are short.
-std::int64_t steps_in_a_burst(const Network& network, std::int64_t step_rows) {
+std::int64_t steps_in_a_burst(const Network& network, std::int64_t step_rows,
+                              const WholeStepPlan* whole, bool resident) {
   constexpr std::int64_t most_features = 4 << 20;
   if (step_rows > network.capacity()) return 1;
+  if (whole != nullptr && resident) return whole->steps_at_once();
   return std::clamp<std::int64_t>(most_features / (step_rows * network.spec().widths.front()), 1,
-                                  Loader::most_batches);
+                                  whole != nullptr ? whole->steps_at_once() : Loader::most_batches);
 }
 
 }  // namespace
@@ -27,12 +29,14 @@ Stepper::Stepper(const Wiring& wiring, Engine& engine, Replica& replica, const T
       replica_(replica),
       timetable_(config, samples.size()),
       order_(samples.size(), random_key(config, RandomUse::shuffling), config.shuffle),
-      burst_steps_(steps_in_a_burst(replica.network(), timetable_.full_rows())),
+      whole_(engine, replica, timetable_.full_rows(), samples, resident),
+      burst_steps_(steps_in_a_burst(replica.network(), timetable_.full_rows(), whole_.with_update(),
+                                    resident)),
       loader_(engine.device, samples, scaling,
               {config.precision,
                burst_steps_ * std::min(replica.network().capacity(), timetable_.full_rows()),
-               resident, wiring.seat.threads}) {
-  constexpr std::int64_t bytes = Loader::most_batches * sizeof(LossTotals);
+               resident, wiring.seat.threads, burst_steps_}) {
+  const std::int64_t bytes = burst_steps_ * std::int64_t{sizeof(LossTotals)};
   for (Outcome& outcome : outcomes_) {
     outcome.totals = engine.device.allocate(bytes);
     outcome.totals_on_host = engine.device.allocate_pinned(bytes);
@@ -92,7 +96,15 @@ std::vector<std::vector<Stepper::Pass>> Stepper::plan_bursts(const std::vector<s
                 std::vector<double>(split.begin(), split.end()));
   std::vector<std::vector<Pass>> bursts;
   for (std::int64_t step = first_step; step < end;) {
-    // Bursts are of one length, or single, so that few recordings are needed.
+    if (alone() && whole_.with_update() != nullptr) {
+      const std::int64_t rows = timetable_.rows(step);
+      std::vector<Pass>& burst = bursts.emplace_back();
+      while (step < end && std::ssize(burst) < burst_steps_ && timetable_.rows(step) == rows) {
+        burst.push_back({{rows, rows, true, true}, step++, 0});
+      }
+      continue;
+    }
+    // Other bursts are of one length, or single, so that few recordings are needed.
     if (alone() && burst_steps_ > 1 && step + burst_steps_ <= end &&
         timetable_.rows_between(step, step + burst_steps_) == burst_steps_ * full_rows) {
       std::vector<Pass>& burst = bursts.emplace_back();
@@ -122,6 +134,21 @@ Stepper::Burst Stepper::load(const std::vector<Pass>& passes) {
   return {passes, loader_.load(burst_rows_, burst_scalars_)};
 }
 
+bool Stepper::runs_whole(const PassShape& shape) const {
+  return alone() && shape.first && shape.last && whole_.with_update() != nullptr;
+}
+
+StepBatches Stepper::batches_of(const Burst& burst, int index, std::int64_t steps) const {
+  const PassShape& shape = burst.passes[index].shape;
+  StepBatches batches = step_batches({burst.delivery, index, index * shape.rows, shape.rows});
+  batches.steps = steps;
+  batches.step_rows = shape.step_rows;
+  batches.accumulate = !shape.first;
+  batches.totals =
+      reinterpret_cast<LossTotals*>(outcomes_[burst.delivery.slot].totals.get()) + index;
+  return batches;
+}
+
 // A burst is one program, except that with an exchange, a step's last pass is one for each bucket
 // and one for the update.
 void Stepper::add_pass(std::vector<Program>& programs, const Burst& burst, int index) {
@@ -129,10 +156,16 @@ void Stepper::add_pass(std::vector<Program>& programs, const Burst& burst, int i
   const PassInput input{burst.delivery, index, index * shape.rows, shape.rows};
   Network& network = replica_.network();
   auto* totals = reinterpret_cast<LossTotals*>(outcomes_[input.delivery.slot].totals.get()) + index;
-  network.add_forward(programs.back(), input, true);
-  network.add_loss(programs.back(), input, true, totals);
+  WholeStepPlan* const whole = whole_.gradients_only();
+  if (whole != nullptr) {
+    programs.back().add(*whole, batches_of(burst, index, 1));
+  } else {
+    network.add_forward(programs.back(), input, true);
+    network.add_loss(programs.back(), input, true, totals);
+  }
   for (const Bucket& bucket : plan_buckets(network.layout())) {
-    for (int layer = bucket.end_layer - 1; layer >= bucket.first_layer; --layer) {
+    for (int layer = bucket.end_layer - 1; whole == nullptr && layer >= bucket.first_layer;
+         --layer) {
       network.add_backward(programs.back(), input, layer, shape.step_rows, !shape.first);
     }
     if (exchange_ && shape.last) programs.emplace_back(engine_);
@@ -189,7 +222,9 @@ Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double mo
   for (std::size_t i = 1; next; ++i) {
     const Burst burst = std::move(*next);
     const bool ends_step = burst.passes.back().shape.last;
-    const std::vector<Program>& programs = programs_for(burst);
+    const bool whole = runs_whole(burst.passes.front().shape);
+    const std::span<const Program> programs =
+        whole ? std::span<const Program>() : programs_for(burst);
     slot = burst.delivery.slot;
     Outcome& outcome = outcomes_[slot];
     harvest(outcome, first_step, work);
@@ -201,8 +236,11 @@ Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double mo
 
     loader_.acquire(burst.delivery, stream);
     stream.mark(*outcome.marks[0]);
-    if (exchange_ && ends_step) {
-      exchange_->run_segments(std::span(programs).first(programs.size() - 1));
+    if (whole) {
+      engine_.kernels_used.insert(whole_.with_update()->kernel());
+      whole_.with_update()->enqueue(stream, batches_of(burst, 0, std::ssize(burst.passes)));
+    } else if (exchange_ && ends_step) {
+      exchange_->run_segments(programs.first(programs.size() - 1));
     } else {
       programs.front().run();
     }

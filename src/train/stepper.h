@@ -12,6 +12,7 @@
 #include "train/settings.h"
 #include "train/shared_update.h"
 #include "train/timetable.h"
+#include "train/whole_steps.h"
 
 namespace gemmate {
 
@@ -77,6 +78,8 @@ class Stepper {
   void harvest(Outcome& outcome, std::int64_t first_step, Work& work);
   void set_split(const std::vector<std::int64_t>& split);
   void update_with_group(const Burst& burst, const Program& whole_update, Outcome& outcome);
+  bool runs_whole(const PassShape& shape) const;
+  StepBatches batches_of(const Burst& burst, int index, std::int64_t steps) const;
   bool alone() const { return group_.size() == 1; }
 
   const Wiring& wiring_;
@@ -84,6 +87,7 @@ class Stepper {
   Replica& replica_;
   Timetable timetable_;
   SampleOrder order_;
+  WholeSteps whole_;
   std::int64_t burst_steps_;
   Loader loader_;
   std::array<Outcome, Loader::slots> outcomes_;

@@ -1,0 +1,53 @@
+#include "train/whole_steps.h"
+
+#include <algorithm>
+
+namespace gemmate {
+
+WholeSteps::WholeSteps(Engine& engine, Replica& replica, std::int64_t step_rows,
+                       const Samples& samples, bool resident)
+    : engine_(engine), gradients_(replica.network().gradients().data()) {
+  Network& network = replica.network();
+  const NetworkSpec& spec = network.spec();
+  op_ = {.precision = spec.precision,
+         .activation = spec.activation,
+         .dropout = static_cast<float>(spec.dropout),
+         .loss = spec.loss,
+         .loss_scale = network.loss_scale(),
+         .optimizer = replica.whole_update(nullptr),
+         .most_rows = std::min(step_rows, network.capacity()),
+         .gathers = resident,
+         .sample_type = samples.features.type};
+  for (int layer = 0; layer < network.layout().layers(); ++layer) {
+    const MatrixView weight = network.weights().weight(layer);
+    op_.layers.push_back(
+        {weight.rows, weight.cols, weight.row_stride, network.layout().start(layer)});
+  }
+  if (step_rows <= network.capacity()) with_update_ = plan();
+}
+
+WholeStepPlan* WholeSteps::gradients_only() {
+  op_.gradients_only = gradients_;
+  if (!gradients_only_) gradients_only_ = plan();
+  return gradients_only_->get();
+}
+
+// A kernel that was asked for by name computes every product.
+std::unique_ptr<WholeStepPlan> WholeSteps::plan() const {
+  return engine_.kernel == "auto" ? plan_whole_step(engine_.device, op_) : nullptr;
+}
+
+StepBatches step_batches(const PassInput& input) {
+  const Delivery& delivery = input.delivery;
+  StepBatches batches{.rows = input.rows,
+                      .scalars = delivery.scalars + input.index,
+                      .gather = delivery.gather,
+                      .targets = delivery.targets + input.first_row * delivery.target_bytes};
+  batches.gather.rows += input.first_row;
+  if (const ConstMatrixView& all = delivery.features; !delivery.resident()) {
+    batches.features = all.block(input.first_row, 0, all.rows - input.first_row, all.cols);
+  }
+  return batches;
+}
+
+}  // namespace gemmate
