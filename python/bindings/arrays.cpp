@@ -16,17 +16,38 @@ nb::dlpack::dtype dlpack_type(DType type) {
   return {static_cast<std::uint8_t>(code), static_cast<std::uint8_t>(8 * size_of(type)), 1};
 }
 
-template <class View, class Source>
-View make_view(const Source& array) {
+DType type_of(nb::dlpack::dtype dtype, const std::string& name) {
   constexpr std::array types = {DType::f32, DType::f64, DType::bf16, DType::f16, DType::u8};
-  const auto* type = std::find_if(types.begin(), types.end(), [&](DType candidate) {
-    return dlpack_type(candidate) == array.dtype();
-  });
+  const auto* type = std::find_if(types.begin(), types.end(),
+                                  [&](DType candidate) { return dlpack_type(candidate) == dtype; });
   if (type == types.end()) {
-    throw InputError("arrays must hold float64, float32, bfloat16, float16 or uint8");
+    throw InputError(name + " must hold float64, float32, bfloat16, float16 or uint8");
   }
-  return {array.data(),
-          *type,
+  return *type;
+}
+
+std::string device_label(int kind, int index, const std::string& name) {
+  namespace device = nb::device;
+  switch (kind) {
+    case device::cpu::value:
+    case device::cuda_host::value:
+    case device::rocm_host::value:
+      return "cpu";
+    case device::cuda::value:
+    case device::cuda_managed::value:
+      return "cuda:" + std::to_string(index);
+    case device::rocm::value:
+      return "hip:" + std::to_string(index);
+    default:
+      throw InputError(name + " lies on a device that gemmate cannot use; move it to the CPU");
+  }
+}
+
+template <class View, class Source>
+View make_view(const Source& array, const std::string& name = "arrays") {
+  // Callers that write have asked for a writable array.
+  return {const_cast<void*>(static_cast<const void*>(array.data())),
+          type_of(array.dtype(), name),
           static_cast<std::int64_t>(array.shape(0)),
           static_cast<std::int64_t>(array.shape(1)),
           array.stride(0),
@@ -58,6 +79,41 @@ NumpyArray to_numpy(Matrix matrix) {
   auto* held = new Matrix(std::move(matrix));
   const nb::capsule owner(held, [](void* data) noexcept { delete static_cast<Matrix*>(data); });
   return to_numpy(held->view(), owner);
+}
+
+ForeignArray::ForeignArray(nb::handle array, const char* name, bool writable) : name_(name) {
+  const nb::object exported = nb::module_::import_("gemmate.libraries").attr("export")(array, name);
+  nb::ndarray<> changeable;
+  if (writable ? !nb::try_cast(exported[0], changeable, false)
+               : !nb::try_cast(exported[0], array_, false)) {
+    throw InputError(std::string(name) + " must be " + (writable ? "a writable" : "an") + " array");
+  }
+  if (writable) array_ = nb::ndarray<nb::ro>(changeable);
+  device_ = device_label(array_.device_type(), array_.device_id(), name);
+  stream_ = PyLong_AsVoidPtr(exported[1].ptr());
+  if (array_.size() > 0 &&
+      reinterpret_cast<std::uintptr_t>(array_.data()) % array_.itemsize() != 0) {
+    throw InputError(std::string(name) + " is not aligned to the size of its elements; copy it");
+  }
+}
+
+MatrixView ForeignArray::matrix() const {
+  if (array_.ndim() != 2) {
+    throw InputError(std::string(name_) + " must have two dimensions, not " +
+                     std::to_string(array_.ndim()));
+  }
+  return make_view<MatrixView>(array_, name_);
+}
+
+void* ForeignArray::contiguous() const {
+  std::int64_t count = 1;
+  for (std::size_t axis = array_.ndim(); axis-- > 0;) {
+    if (array_.size() > 0 && array_.shape(axis) > 1 && array_.stride(axis) != count) {
+      throw InputError(std::string(name_) + " must be contiguous");
+    }
+    count *= static_cast<std::int64_t>(array_.shape(axis));
+  }
+  return const_cast<void*>(array_.data());
 }
 
 }  // namespace gemmate::python

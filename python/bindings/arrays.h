@@ -23,4 +23,29 @@ NumpyArray to_numpy(Matrix matrix);
 /// For a property, whose array keeps its object alive.
 ConstNumpyArray read_only(ConstMatrixView view);
 
+/// An array of NumPy, PyTorch, CuPy or any library with DLPack, on the host or a GPU, which this
+/// keeps alive. `name` is for its InputErrors. Make and destroy it with the GIL held.
+class ForeignArray {
+ public:
+  ForeignArray(nb::handle array, const char* name, bool writable);
+
+  /// "cpu", or a label such as "cuda:0".
+  const std::string& device() const { return device_; }
+  /// The caller's present stream on that GPU, for Device::borrow_stream. Work that is enqueued
+  /// there sees the array's content, and may outlast the array: allocators reuse in stream order.
+  void* stream() const { return stream_; }
+
+  /// For an array of two dimensions, with any strides.
+  MatrixView matrix() const;
+  /// The start of a C-contiguous array of any shape and element type.
+  void* contiguous() const;
+  const nb::ndarray<nb::ro>& array() const { return array_; }
+
+ private:
+  nb::ndarray<nb::ro> array_;
+  const char* name_;
+  std::string device_;
+  void* stream_ = nullptr;
+};
+
 }  // namespace gemmate::python

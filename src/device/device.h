@@ -66,6 +66,9 @@ class Device : public Interface {
   }
 
   virtual std::unique_ptr<Stream> create_stream() = 0;
+  /// Enqueues on a caller's cudaStream_t or hipStream_t, which stays the caller's; 0 is the default
+  /// stream. Cheap enough for each call. A device without such streams makes a new one.
+  virtual std::unique_ptr<Stream> borrow_stream(void* /*handle*/) { return create_stream(); }
   virtual std::unique_ptr<Event> create_event() = 0;
 
   /// The entries that this device can run, from the simplest up.

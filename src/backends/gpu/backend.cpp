@@ -81,6 +81,9 @@ class GpuDevice final : public Device {
   }
 
   std::unique_ptr<Stream> create_stream() override { return make_stream(gpu_); }
+  std::unique_ptr<Stream> borrow_stream(void* handle) override {
+    return wrap_stream(gpu_, static_cast<StreamHandle>(handle));
+  }
   std::unique_ptr<Event> create_event() override { return make_event(gpu_); }
 
   const std::vector<GemmKernel>& kernels() const override { return kernels_; }

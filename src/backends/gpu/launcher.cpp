@@ -28,7 +28,7 @@ Launcher::Launcher(const GpuTraits& gpu, StreamHandle stream, std::byte* workspa
   select(gpu);
 }
 
-Launcher::Launcher(const GpuTraits& gpu) : gpu_(gpu) { select(gpu); }
+Launcher::Launcher(const GpuTraits& gpu) : gpu_(gpu), rehearsal_(true) { select(gpu); }
 
 void* Launcher::take(std::int64_t bytes) {
   const std::uintptr_t address = workspace_ + taken_;

@@ -45,7 +45,7 @@ class Launcher {
 
   const GpuTraits& gpu() const { return gpu_; }
   StreamHandle stream() const { return stream_; }
-  bool rehearsal() const { return stream_ == nullptr; }
+  bool rehearsal() const { return rehearsal_; }
 
   /// The next piece of the workspace, aligned to 256 bytes.
   void* take(std::int64_t bytes);
@@ -64,7 +64,8 @@ class Launcher {
   void launch_untyped(const void* kernel, const Grid& grid, void* arguments);
 
   const GpuTraits& gpu_;
-  StreamHandle stream_ = nullptr;
+  StreamHandle stream_ = nullptr;  ///< null is also a caller's default stream
+  bool rehearsal_ = false;
   std::uintptr_t workspace_ = 256;
   std::int64_t taken_ = 0;
   std::vector<std::string> notes_;

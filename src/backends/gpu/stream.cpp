@@ -66,19 +66,20 @@ class Graph final : public Recording {
 
 class GpuStream final : public Stream {
  public:
-  explicit GpuStream(const GpuTraits& gpu)
-      : gpu_(gpu), scratch_(allocate_on(gpu, sizeof(ReductionScratch))) {
+  explicit GpuStream(const GpuTraits& gpu) : gpu_(gpu) {
+    select(gpu_);
     int least = 0;
     int greatest = 0;
     check(GEMMATE_GPU(DeviceGetStreamPriorityRange)(&least, &greatest), "create a stream");
-    StreamHandle stream = nullptr;
-    check(GEMMATE_GPU(StreamCreateWithPriority)(&stream, GEMMATE_GPU(StreamNonBlocking), greatest),
+    check(GEMMATE_GPU(StreamCreateWithPriority)(&handle_, GEMMATE_GPU(StreamNonBlocking), greatest),
           "create a stream");
-    stream_.reset(stream);
-    fill_bytes(scratch_.get(), 0, sizeof(ReductionScratch::tickets));
+    owned_.reset(handle_);
+    scratch();
   }
 
-  StreamHandle handle() const { return stream_.get(); }
+  GpuStream(const GpuTraits& gpu, StreamHandle borrowed) : gpu_(gpu), handle_(borrowed) {}
+
+  StreamHandle handle() const { return handle_; }
 
   void copy_rows(void* to, std::int64_t to_pitch, const void* from, std::int64_t from_pitch,
                  std::int64_t row_bytes, std::int64_t rows) override {
@@ -146,6 +147,7 @@ class GpuStream final : public Stream {
   }
 
   void synchronize() override {
+    select(gpu_);
     check(GEMMATE_GPU(StreamSynchronize)(handle()), "finish its work");
   }
 
@@ -155,11 +157,19 @@ class GpuStream final : public Stream {
     launch(launcher, arguments...);
   }
 
-  ReductionScratch* scratch() const { return reinterpret_cast<ReductionScratch*>(scratch_.get()); }
+  // Allocating waits for the device, so a borrowed stream puts it off until its first reduction.
+  ReductionScratch* scratch() {
+    if (!scratch_) {
+      scratch_ = allocate_on(gpu_, sizeof(ReductionScratch));
+      fill_bytes(scratch_.get(), 0, sizeof(ReductionScratch::tickets));
+    }
+    return reinterpret_cast<ReductionScratch*>(scratch_.get());
+  }
 
   GpuTraits gpu_;
   Buffer scratch_;
-  OwnedStream stream_;
+  StreamHandle handle_ = nullptr;
+  OwnedStream owned_;
 };
 
 }  // namespace
@@ -179,6 +189,10 @@ Buffer allocate_on(const GpuTraits& gpu, std::int64_t bytes) {
 
 std::unique_ptr<Stream> make_stream(const GpuTraits& gpu) {
   return std::make_unique<GpuStream>(gpu);
+}
+
+std::unique_ptr<Stream> wrap_stream(const GpuTraits& gpu, StreamHandle borrowed) {
+  return std::make_unique<GpuStream>(gpu, borrowed);
 }
 
 std::unique_ptr<Event> make_event(const GpuTraits& gpu) { return std::make_unique<GpuEvent>(gpu); }

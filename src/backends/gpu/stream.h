@@ -11,9 +11,10 @@ namespace gemmate::gpu {
 Buffer allocate_on(const GpuTraits& gpu, std::int64_t bytes);
 
 std::unique_ptr<Stream> make_stream(const GpuTraits& gpu);
+std::unique_ptr<Stream> wrap_stream(const GpuTraits& gpu, StreamHandle borrowed);
 std::unique_ptr<Event> make_event(const GpuTraits& gpu);
 
-/// The runtime's handle of a stream that make_stream made.
+/// The runtime's handle of a stream that one of these made.
 StreamHandle handle_of(Stream& stream);
 
 }  // namespace gemmate::gpu

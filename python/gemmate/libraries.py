@@ -1,0 +1,104 @@
+"""What DLPack leaves to each array library: its present stream, its GPU and its allocator."""
+
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from gemmate._core import InputError
+
+_DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED = 2, 10, 13
+
+
+class Library:
+    """Any library with DLPack. On a GPU it is asked to order its work before the default stream."""
+
+    # Whether `empty` gives GPU memory that is safe to drop while the present stream still uses it.
+    allocates_in_stream_order = False
+
+    def export(self, array: Any) -> tuple[Any, int]:
+        """A DLPack capsule, and the handle of the stream on which the array is ready."""
+        kind, _ = array.__dlpack_device__()
+        default_stream = {_DLPACK_CUDA: 1, _DLPACK_MANAGED: 1, _DLPACK_ROCM: 0}.get(kind)
+        try:
+            return array.__dlpack__(stream=default_stream, max_version=(1, 0)), 0
+        except TypeError:  # before DLPack 1.0
+            return array.__dlpack__(stream=default_stream), 0
+
+    def selecting(self, array: Any) -> AbstractContextManager[Any]:
+        """Makes the array's GPU the present one, and then restores the caller's."""
+        return nullcontext()
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        """An uninitialised array where `like` lies, for `adopt`."""
+        if dtype == "bfloat16" or like.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_ROCM):
+            raise InputError(f"gemmate cannot make such a {type(like).__name__}; give `out`")
+        return np.empty(shape, dtype)
+
+    def adopt(self, like: Any, filled: Any) -> Any:
+        """What `empty` gave, as an array of the same library as `like`."""
+        module = sys.modules.get(type(like).__module__.partition(".")[0])
+        if type(filled) is not np.ndarray or isinstance(like, np.ndarray):
+            return filled
+        return getattr(module, "from_dlpack", np.asarray)(filled)
+
+    def note_write(self, array: Any) -> None:
+        """Tells the library that the array's memory was changed behind its back."""
+
+
+class _Torch(Library):
+    allocates_in_stream_order = True
+
+    def export(self, array: Any) -> tuple[Any, int]:
+        torch = sys.modules["torch"]
+        if array.requires_grad and torch.is_grad_enabled():
+            raise BufferError("gemmate records no gradients; use detach() or torch.no_grad()")
+        if array.is_neg():
+            raise BufferError("it is a lazy negation; use resolve_neg()")
+        stream = torch.cuda.current_stream(array.get_device()).cuda_stream if array.is_cuda else 0
+        return torch.to_dlpack(array), stream
+
+    def selecting(self, array: Any) -> AbstractContextManager[Any]:
+        return sys.modules["torch"].cuda.device(array.get_device())  # type: ignore[no-any-return]
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
+
+    def note_write(self, array: Any) -> None:
+        # So that autograd complains if it saved the old values for a backward pass.
+        sys.modules["torch"].autograd.graph.increment_version(array)
+
+
+class _CuPy(Library):
+    allocates_in_stream_order = True
+
+    def export(self, array: Any) -> tuple[Any, int]:
+        stream = sys.modules["cupy"].cuda.get_current_stream(array.device.id)
+        with array.device:
+            return array.__dlpack__(stream=-1), stream.ptr  # -1: order nothing
+
+    def selecting(self, array: Any) -> AbstractContextManager[Any]:
+        return array.device  # type: ignore[no-any-return]
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return sys.modules["cupy"].empty(shape, dtype)
+
+
+_KNOWN = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()))
+_OTHER = Library()
+
+
+def library_of(array: Any) -> Library:
+    for module, name, library in _KNOWN:
+        if module in sys.modules and isinstance(array, getattr(sys.modules[module], name)):
+            return library
+    return _OTHER
+
+
+def export(array: Any, name: str) -> tuple[Any, int]:
+    """Library.export, for the bindings. `name` is what an error calls the array."""
+    try:
+        return library_of(array).export(array)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be shared through DLPack: {error}") from error
