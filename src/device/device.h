@@ -17,7 +17,10 @@ namespace gemmate {
 /// Owns uninitialised memory aligned to 256 bytes. It must not outlive its device.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-/// One kernel's way of computing one GemmOp, pointers included.
+struct DescentOp;
+struct HeadOp;
+
+/// One kernel's way of computing one GemmOp, or one of fused_ops.h, pointers included.
 class GemmPlan : public Interface {
  public:
   /// The name of the table entry that will run.
@@ -88,6 +91,10 @@ class Device : public Interface {
   virtual void combine(Stream& /*stream*/, const CombineOp& /*op*/) {
     throw std::logic_error("this device cannot combine arrays");
   }
+
+  /// Null for what it does not serve, or would not speed up. See fused_ops.h.
+  virtual std::unique_ptr<GemmPlan> claim_head(const HeadOp& /*op*/) { return nullptr; }
+  virtual std::unique_ptr<GemmPlan> claim_descent(const DescentOp& /*op*/) { return nullptr; }
 
   /// open_device fills this in, and plan_gemm keeps away from them.
   std::vector<KernelFailure> failed_kernels;
