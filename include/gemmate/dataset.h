@@ -14,6 +14,7 @@ struct Samples {
   ConstMatrixView features;              ///< u8, f32 or f64, with a column stride of 1
   std::span<const std::int32_t> labels;  ///< for classification: 0 to classes - 1
   ConstMatrixView targets;               ///< for regression: f32 or f64
+  int image_width = 0;                   ///< pixels in a line, if they are images of one channel
 
   std::int64_t size() const { return features.rows; }
 };

@@ -43,6 +43,7 @@ struct TrainConfig {
   std::int64_t accumulate = 1;  ///< batches whose gradients are averaged into one step
   bool send_bf16 = false;       ///< halves the gradient traffic
   double checkpoint_interval_s = 300;
+  int shift = 0;  ///< each training image moves at random by up to this many pixels each way
 };
 
 /// All that is needed to go on training.

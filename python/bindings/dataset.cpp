@@ -24,9 +24,11 @@ struct SampleArrays {
 };
 
 Dataset make_dataset(const SampleArrays& train, const SampleArrays& test, std::int64_t classes,
-                     bool images) {
-  return {train.view(), test.view(), classes, images,
-          std::make_shared<std::pair<SampleArrays, SampleArrays>>(train, test)};
+                     bool images, int image_width) {
+  Dataset data{train.view(), test.view(), classes, images,
+               std::make_shared<std::pair<SampleArrays, SampleArrays>>(train, test)};
+  data.train.image_width = data.test.image_width = image_width;
+  return data;
 }
 
 }  // namespace
@@ -37,6 +39,7 @@ void bind_dataset(nb::module_& module) {
            "features"_a.noconvert(), "labels"_a = nb::none(), "targets"_a = nb::none());
 
   nb::class_<Samples>(module, "Samples")
+      .def_ro("image_width", &Samples::image_width)
       .def_prop_ro("size", &Samples::size)
       .def_prop_ro("features", [](const Samples& samples) { return read_only(samples.features); })
       .def_prop_ro("targets", [](const Samples& samples) { return read_only(samples.targets); })
@@ -47,9 +50,11 @@ void bind_dataset(nb::module_& module) {
 
   nb::class_<Dataset>(module, "Dataset")
       .def(nb::init<>())
-      .def_static("of_arrays", &make_dataset, "train"_a, "test"_a, "classes"_a, "images"_a)
+      .def_static("of_arrays", &make_dataset, "train"_a, "test"_a, "classes"_a, "images"_a,
+                  "image_width"_a = 0)
       .def_ro("train", &Dataset::train)
       .def_ro("test", &Dataset::test)
+      .def_ro("images", &Dataset::images)
       .def_ro("classes", &Dataset::classes);
 
   module.def("load_idx_folder", &load_idx_folder, "folder"_a, WithoutGil());

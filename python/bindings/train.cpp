@@ -31,6 +31,7 @@ void bind_config(nb::module_& module) {
       .def_rw("steps", &TrainConfig::steps, nb::for_setter(nb::arg("value").none()))
       .def_rw("seed", &TrainConfig::seed)
       .def_rw("shuffle", &TrainConfig::shuffle)
+      .def_rw("shift", &TrainConfig::shift)
       .def_rw("standardize", &TrainConfig::standardize)
       .def_rw("optimizer", &TrainConfig::optimizer)
       .def_rw("schedule", &TrainConfig::schedule)

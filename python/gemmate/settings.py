@@ -18,7 +18,7 @@ WORKLOADS: dict[str, Settings] = {
 _CONFIG_FIELDS = (
     *("hidden", "activation", "dropout", "precision", "batch", "epochs", "steps", "seed"),
     *("shuffle", "standardize", "optimizer", "schedule", "lr", "weight_decay", "momentum"),
-    *("beta2", "epsilon", "accumulate", "send_bf16"),
+    *("beta2", "epsilon", "accumulate", "send_bf16", "shift"),
 )
 DEFAULTS: Settings = {
     "data": "fashion-mnist",

@@ -83,7 +83,9 @@ struct Split {
 
   Samples samples() const {
     return {row_major(images.data.get(), images.shape[0], images.elements / images.shape[0]),
-            labels};
+            labels,
+            {},
+            images.shape.size() == 3 ? static_cast<int>(images.shape[2]) : 0};
   }
 };
 

@@ -1,10 +1,15 @@
 #include "data/loader.h"
 
 #include <algorithm>
+#include <cstring>
+#include <limits>
+#include <numeric>
 
 #include "core/numbers.h"
+#include "core/random.h"
+#include "core/text.h"
 #include "core/views.h"
-#include "device/registry.h"
+#include "gemmate/error.h"
 
 namespace gemmate {
 namespace {
@@ -15,7 +20,37 @@ Matrix means_and_scales(const Scaling& scaling, DType type) {
   return {type, row_major(values.data(), 2, static_cast<std::int64_t>(scaling.mean.size()))};
 }
 
+void draw_shifts(std::span<const StepScalars> batches, std::int64_t rows, int most,
+                 ImageShift* to) {
+  const auto pixels = [most](std::uint64_t bits) {
+    return static_cast<std::int16_t>(static_cast<int>((bits * (2 * most + 1)) >> 32) - most);
+  };
+  for (const StepScalars& batch : batches) {
+    // Dropout takes the step's streams from 0 up, one for each layer.
+    const std::uint64_t key = random_bits(batch.dropout_key, std::uint64_t{1} << 63);
+    for (std::int64_t row = 0; row < rows / std::ssize(batches); ++row) {
+      const std::uint64_t bits = random_bits(key, batch.first_row + row);
+      *to++ = {pixels(bits >> 32), pixels(bits & 0xFFFFFFFF)};
+    }
+  }
+}
+
 }  // namespace
+
+void check_shift(int pixels, const Samples& samples) {
+  if (pixels == 0) return;
+  const std::int64_t width = samples.image_width;
+  if (width < 1 || samples.features.cols % width != 0) {
+    throw InputError("--shift needs images of one channel, in the shape samples x height x width");
+  }
+  const std::int64_t height = samples.features.cols / width;
+  const auto most =
+      std::min<std::int64_t>({width - 1, height - 1, std::numeric_limits<std::int16_t>::max()});
+  if (pixels < 0 || pixels > most) {
+    throw InputError(
+        concat("--shift must be between 0 and ", most, " for images of ", height, " x ", width));
+  }
+}
 
 Loader::Loader(Device& device, const Samples& samples, const Scaling& scaling,
                const Options& options)
@@ -25,18 +60,23 @@ Loader::Loader(Device& device, const Samples& samples, const Scaling& scaling,
       target_bytes_(samples.labels.empty()
                         ? samples.targets.cols * size_of(accumulator_type(options.precision))
                         : std::int64_t{sizeof(std::int32_t)}),
+      feature_bytes_(options.resident ? 0
+                                      : round_up(samples.features.cols, row_padding) *
+                                            size_of(samples.features.type)),
       copy_stream_(device.create_stream()),
       host_scaling_(means_and_scales(scaling, accumulator_type(options.precision))) {
   gather_.from = samples.features;
   gather_.from.col_stride = 1;
   ConstMatrixView scaling_view = host_scaling_.view();
+  gather_.image_width = options.image_width;
   if (!options.resident) {
-    host_ = open_device("cpu", options.threads);
-    host_stream_ = host_->create_stream();
+    gather_.from.row_stride = feature_bytes_ / size_of(gather_.from.type);
   } else if (!device.info().is_cpu()) {
     device_features_ = upload(gather_.from);
     gather_.from.data = device_features_.get();
     gather_.from.row_stride = gather_.from.cols;
+  }
+  if (!device.info().is_cpu()) {
     device_scaling_ = upload(scaling_view);
     scaling_view.data = device_scaling_.get();
   }
@@ -62,13 +102,13 @@ Buffer Loader::upload(ConstMatrixView matrix) {
 
 Loader::Offsets Loader::offsets(std::int64_t rows) const {
   constexpr std::int64_t alignment = 256;
-  const std::int64_t feature_bytes =
-      round_up(samples_.features.cols, row_padding) * size_of(storage_type(options_.precision));
+  const std::int64_t shift_bytes = options_.most_shift > 0 ? sizeof(ImageShift) : 0;
   Offsets at{};
   at.rows = round_up(options_.most_steps * std::int64_t{sizeof(StepScalars)}, alignment);
   at.targets = at.rows + round_up(rows * std::int64_t{sizeof(std::int64_t)}, alignment);
-  at.features = at.targets + round_up(rows * target_bytes_, alignment);
-  at.end = at.features + (options_.resident ? 0 : rows * feature_bytes);
+  at.shifts = at.targets + round_up(rows * target_bytes_, alignment);
+  at.features = at.shifts + round_up(rows * shift_bytes, alignment);
+  at.end = at.features + rows * feature_bytes_;
   return at;
 }
 
@@ -87,6 +127,24 @@ void Loader::gather_targets(std::span<const std::int64_t> rows, std::byte* to) c
   }
 }
 
+void Loader::gather_features(std::span<const std::int64_t> rows, std::byte* to) const {
+  constexpr std::int64_t rows_ahead = 4;  // shuffled rows defeat the hardware's prefetcher
+  constexpr std::int64_t least_bytes_a_thread = 128 << 10;
+  const ConstMatrixView& from = samples_.features;
+  const std::int64_t bytes = from.cols * size_of(from.type);
+  const std::int64_t count = std::ssize(rows);
+  const std::int64_t stride = from.row_stride * size_of(from.type);
+  const auto* const first = static_cast<const std::byte*>(from.data);
+  const auto threads = static_cast<int>(std::clamp<std::int64_t>(
+      count * bytes / least_bytes_a_thread, 1, std::max(1, options_.threads)));
+#pragma omp parallel for schedule(static) num_threads(threads)
+  for (std::int64_t i = 0; i < count; ++i) {
+    const std::byte* const next = first + rows[std::min(i + rows_ahead, count - 1)] * stride;
+    for (std::int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(next + at);
+    std::memcpy(to + i * feature_bytes_, first + rows[i] * stride, bytes);
+  }
+}
+
 Delivery Loader::load(std::span<const std::int64_t> rows, std::span<const StepScalars> scalars) {
   Delivery delivery{.slot = next_slot_, .target_bytes = target_bytes_, .gather = gather_};
   const Slot& slot = slots_[next_slot_];
@@ -98,21 +156,20 @@ Delivery Loader::load(std::span<const std::int64_t> rows, std::span<const StepSc
   std::byte* const host = slot.pinned.get();
   std::byte* const device = slot.on_device ? slot.on_device.get() : host;
   std::ranges::copy(scalars, reinterpret_cast<StepScalars*>(host));
-  std::ranges::copy(rows, reinterpret_cast<std::int64_t*>(host + at.rows));
   gather_targets(rows, host + at.targets);
-  if (!options_.resident) {
-    const std::int64_t width = samples_.features.cols;
-    GatherOp gather = gather_;
-    gather.rows = rows.data();
-    gather.to = {host + at.features,
-                 storage_type(options_.precision),
-                 count,
-                 width,
-                 round_up(width, row_padding),
-                 1};
-    host_stream_->run(gather);
-    delivery.features = gather.to;
-    delivery.features.data = device + at.features;
+  auto* const picks = reinterpret_cast<std::int64_t*>(host + at.rows);
+  if (options_.resident) {
+    std::ranges::copy(rows, picks);
+  } else {
+    std::iota(picks, picks + count, 0);
+    gather_features(rows, host + at.features);
+    delivery.gather.from.data = device + at.features;
+    delivery.gather.from.rows = count;
+  }
+  if (options_.most_shift > 0) {
+    draw_shifts(scalars, count, options_.most_shift,
+                reinterpret_cast<ImageShift*>(host + at.shifts));
+    delivery.gather.shifts = reinterpret_cast<const ImageShift*>(device + at.shifts);
   }
   if (slot.on_device) {
     copy_stream_->copy(device, host, at.end);

@@ -20,15 +20,16 @@ struct Delivery {
   const StepScalars* scalars = nullptr;
   const std::byte* targets = nullptr;
   std::int64_t target_bytes = 0;  ///< for one row
-  GatherOp gather;                ///< for resident samples: lacks only `to`
-  ConstMatrixView features;       ///< otherwise: standardised already
-
-  bool resident() const { return features.data == nullptr; }
+  GatherOp gather;                ///< lacks only `to`
 };
 
-/// Feeds a device. Resident samples are standardised there, from a list of rows. Others are
-/// standardised here by OpenMP threads into a ring of pinned slots, and copied on a stream of their
-/// own, so that filling one slot, copying the last and computing on the one before overlap.
+/// Throws InputError unless the samples are images that can move by `pixels`.
+void check_shift(int pixels, const Samples& samples);
+
+/// Feeds a device, which shifts and standardises the samples itself. Of resident samples it gets a
+/// list of rows. Others are collected as they are, by OpenMP threads, in a ring of pinned slots,
+/// and copied on a stream of their own, so that filling one slot, copying the last and computing on
+/// the one before overlap.
 class Loader {
  public:
   static constexpr int slots = 3;
@@ -40,12 +41,15 @@ class Loader {
     bool resident = true;
     int threads = 1;
     std::int64_t most_steps = most_batches;  ///< in one delivery
+    int most_shift = 0;                      ///< pixels by which images move at random, each way
+    int image_width = 0;
   };
 
   /// Labels or targets are delivered if the samples have them.
   Loader(Device& device, const Samples& samples, const Scaling& scaling, const Options& options);
 
-  /// Fills the next slot, once the device is done with it, and starts its copy.
+  /// Fills the next slot, once the device is done with it, and starts its copy. The rows are in
+  /// batches of one size, one for each of `scalars`, whose key and first row decide the shifts.
   Delivery load(std::span<const std::int64_t> rows, std::span<const StepScalars> scalars);
   /// These two go around the work that reads a delivery.
   void acquire(const Delivery& delivery, Stream& stream);
@@ -59,19 +63,19 @@ class Loader {
     std::unique_ptr<Event> released;
   };
   struct Offsets {
-    std::int64_t rows, targets, features, end;
+    std::int64_t rows, targets, shifts, features, end;
   };
 
   Offsets offsets(std::int64_t rows) const;
   Buffer upload(ConstMatrixView matrix);
   void gather_targets(std::span<const std::int64_t> rows, std::byte* to) const;
+  void gather_features(std::span<const std::int64_t> rows, std::byte* to) const;
 
   Device& device_;
   Samples samples_;
   Options options_;
   std::int64_t target_bytes_;
-  std::unique_ptr<Device> host_;
-  std::unique_ptr<Stream> host_stream_;
+  std::int64_t feature_bytes_;  // of a row in a slot
   std::unique_ptr<Stream> copy_stream_;
   Matrix host_scaling_;  // the means, then the scales
   Buffer device_scaling_;

@@ -62,6 +62,7 @@ struct Outline {
   Arrays arrays;
   std::int64_t classes;
   bool images;
+  int image_width;
 };
 
 Dataset allocate_like(const Outline& outline) {
@@ -76,9 +77,13 @@ Dataset allocate_like(const Outline& outline) {
     return storage->emplace_back(like.type, like.rows, like.cols).view();
   };
   const auto samples = [&](ConstMatrixView features, ConstMatrixView answers) -> Samples {
-    if (outline.classes == 0) return {allocate(features), {}, allocate(answers)};
+    if (outline.classes == 0)
+      return {allocate(features), {}, allocate(answers), outline.image_width};
     const auto* labels = static_cast<const std::int32_t*>(allocate(answers).data);
-    return {allocate(features), {labels, static_cast<std::size_t>(answers.rows)}};
+    return {allocate(features),
+            {labels, static_cast<std::size_t>(answers.rows)},
+            {},
+            outline.image_width};
   };
   const Arrays& arrays = outline.arrays;
   return {samples(arrays[0], arrays[1]), samples(arrays[2], arrays[3]), outline.classes,
@@ -145,7 +150,7 @@ Dataset share_dataset(Communicator& comm, const Dataset& mine) {
   Dataset data = mine;
   const std::vector<char> lacks = comm.all_gather<char>(lacking ? 1 : 0);
   if (std::ranges::count(lacks, 1) > 0) {
-    Outline outline{arrays_of(mine), mine.classes, mine.images};
+    Outline outline{arrays_of(mine), mine.classes, mine.images, mine.train.image_width};
     comm.broadcast(&outline, sizeof(outline));
     comm.together([&] {
       if (lacking) data = allocate_like(outline);

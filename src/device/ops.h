@@ -63,6 +63,12 @@ struct ConvertOp {
   MatrixView to;
 };
 
+/// Pixels by which an image moves. Each is smaller than the image's side.
+struct ImageShift {
+  std::int16_t right = 0;
+  std::int16_t down = 0;
+};
+
 /// to(r, c) = (from(rows[r], c) - mean[c]) * scale[c], computed in the Real of `to`.
 /// `from` is u8, f32 or f64. Both have a column stride of 1.
 struct GatherOp {
@@ -71,6 +77,17 @@ struct GatherOp {
   const void* mean = nullptr;  ///< Real
   const void* scale = nullptr;
   MatrixView to;
+  /// Null, or one for each row of `to`: its image moves before it is standardised, and zeros come
+  /// in at the edges. See image_shift.h.
+  const ImageShift* shifts = nullptr;
+  int image_width = 0;  ///< divides the columns
+
+  /// The rows from `first` on, gathered into `target`.
+  constexpr GatherOp part(std::int64_t first, MatrixView target) const {
+    return {from,       rows + first, mean,
+            scale,      target,       shifts != nullptr ? shifts + first : nullptr,
+            image_width};
+  }
 };
 
 struct LossTotals {

@@ -71,8 +71,7 @@ MatrixView Network::outputs(std::int64_t rows) const {
 }
 
 ConstMatrixView Network::layer_input(const PassInput& input, int layer) const {
-  if (layer > 0 || input.delivery.resident()) return view(activations_[layer], layer, input.rows);
-  return input.delivery.features.block(input.first_row, 0, input.rows, spec_.widths[0]);
+  return view(activations_[layer], layer, input.rows);
 }
 
 ConstMatrixView Network::operand_weight(int layer) const {
@@ -86,12 +85,7 @@ double Network::loss_scale() const {
 }
 
 void Network::add_forward(Program& program, const PassInput& input, bool training) const {
-  if (input.delivery.resident()) {
-    GatherOp gather = input.delivery.gather;
-    gather.rows += input.first_row;
-    gather.to = view(activations_[0], 0, input.rows);
-    program.add(gather);
-  }
+  program.add(input.delivery.gather.part(input.first_row, view(activations_[0], 0, input.rows)));
   for (int layer = 0; layer < layout_.layers(); ++layer) {
     GemmOp op{layer_input(input, layer), operand_weight(layer), outputs(input.rows),
               spec_.precision};

@@ -40,6 +40,7 @@ void check_ranges(const TrainConfig& config) {
   require(is_fraction(config.momentum), "--momentum must be at least 0 and below 1");
   require(is_fraction(config.beta2), "--beta2 must be at least 0 and below 1");
   require(is_amount(config.epsilon) && config.epsilon >= 1e-30, "--epsilon must be at least 1e-30");
+  require(config.shift >= 0, "--shift cannot be negative");
   require(config.checkpoint_interval_s >= 0, "the checkpoint interval cannot be negative");
 }
 
@@ -61,6 +62,7 @@ std::vector<std::pair<std::string, std::string>> shared_settings(const TrainConf
            config.steps ? concat(*config.steps, " steps") : concat(config.epochs, " epochs")},
           {"--seed", text(config.seed)},
           {"shuffling", text(config.shuffle)},
+          {"--shift", text(config.shift)},
           {"standardising", text(config.standardize)},
           {"--optimizer", choice(config.optimizer, {"adamw", "sgd"})},
           {"--schedule", choice(config.schedule, {"constant", "cosine"})},
@@ -126,6 +128,7 @@ void check_start(const TrainState& start, const NetworkSpec& spec, std::int64_t 
 }
 
 NetworkSpec network_spec(const TrainConfig& config, const Dataset& data) {
+  check_shift(config.shift, data.train);
   NetworkSpec spec{{data.train.features.cols},
                    config.activation,
                    config.dropout,

@@ -29,13 +29,13 @@ Stepper::Stepper(const Wiring& wiring, Engine& engine, Replica& replica, const T
       replica_(replica),
       timetable_(config, samples.size()),
       order_(samples.size(), random_key(config, RandomUse::shuffling), config.shuffle),
-      whole_(engine, replica, timetable_.full_rows(), samples, resident),
+      whole_(engine, replica, timetable_.full_rows(), samples, config.shift > 0),
       burst_steps_(steps_in_a_burst(replica.network(), timetable_.full_rows(), whole_.with_update(),
                                     resident)),
       loader_(engine.device, samples, scaling,
               {config.precision,
                burst_steps_ * std::min(replica.network().capacity(), timetable_.full_rows()),
-               resident, wiring.seat.threads, burst_steps_}) {
+               resident, wiring.seat.threads, burst_steps_, config.shift, samples.image_width}) {
   const std::int64_t bytes = burst_steps_ * std::int64_t{sizeof(LossTotals)};
   for (Outcome& outcome : outcomes_) {
     outcome.totals = engine.device.allocate(bytes);

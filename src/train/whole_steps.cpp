@@ -5,7 +5,7 @@
 namespace gemmate {
 
 WholeSteps::WholeSteps(Engine& engine, Replica& replica, std::int64_t step_rows,
-                       const Samples& samples, bool resident)
+                       const Samples& samples, bool shifts)
     : engine_(engine), gradients_(replica.network().gradients().data()) {
   Network& network = replica.network();
   const NetworkSpec& spec = network.spec();
@@ -16,8 +16,8 @@ WholeSteps::WholeSteps(Engine& engine, Replica& replica, std::int64_t step_rows,
          .loss_scale = network.loss_scale(),
          .optimizer = replica.whole_update(nullptr),
          .most_rows = std::min(step_rows, network.capacity()),
-         .gathers = resident,
-         .sample_type = samples.features.type};
+         .sample_type = samples.features.type,
+         .shifts = shifts};
   for (int layer = 0; layer < network.layout().layers(); ++layer) {
     const MatrixView weight = network.weights().weight(layer);
     op_.layers.push_back(
@@ -39,15 +39,10 @@ std::unique_ptr<WholeStepPlan> WholeSteps::plan() const {
 
 StepBatches step_batches(const PassInput& input) {
   const Delivery& delivery = input.delivery;
-  StepBatches batches{.rows = input.rows,
-                      .scalars = delivery.scalars + input.index,
-                      .gather = delivery.gather,
-                      .targets = delivery.targets + input.first_row * delivery.target_bytes};
-  batches.gather.rows += input.first_row;
-  if (const ConstMatrixView& all = delivery.features; !delivery.resident()) {
-    batches.features = all.block(input.first_row, 0, all.rows - input.first_row, all.cols);
-  }
-  return batches;
+  return {.rows = input.rows,
+          .scalars = delivery.scalars + input.index,
+          .gather = delivery.gather.part(input.first_row, {}),
+          .targets = delivery.targets + input.first_row * delivery.target_bytes};
 }
 
 }  // namespace gemmate

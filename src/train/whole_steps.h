@@ -11,7 +11,7 @@ namespace gemmate {
 class WholeSteps {
  public:
   WholeSteps(Engine& engine, Replica& replica, std::int64_t step_rows, const Samples& samples,
-             bool resident);
+             bool shifts);
 
   /// For a rank that works alone, and takes a step in one pass.
   WholeStepPlan* with_update() const { return with_update_.get(); }

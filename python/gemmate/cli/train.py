@@ -74,6 +74,9 @@ def train(
         bool | None,
         _setting("standardize", "Scale the inputs (on).", None, "--standardize/--no-standardize"),
     ] = None,
+    shift: Annotated[
+        int | None, _setting("shift", "Move each image at random by up to N pixels each way.", "N")
+    ] = None,
     optimizer: Annotated[
         Literal["adamw", "sgd"] | None, _setting("optimizer", "The update rule.")
     ] = None,

@@ -44,7 +44,9 @@ def from_npz(path: Path, settings: Settings) -> tuple[Dataset, Schema]:
         test = part("_test")
     else:
         train, test = split(train, settings["test_fraction"], settings["seed"])
-    return make_dataset(train, test, task, images=npz.pick(path, arrays, "x_train", "x").ndim > 2)
+    shape = npz.pick(path, arrays, "x_train", "x").shape[1:]
+    sides = [side for side in shape if side > 1]
+    return make_dataset(train, test, task, len(shape) > 1, sides[1] if len(sides) == 2 else 0)
 
 
 def from_table(path: Path, settings: Settings) -> tuple[Dataset, Schema]:

@@ -70,7 +70,7 @@ def _encode_targets(y: list[NDArray[Any]]) -> tuple[list[NDArray[np.float64]], S
 
 
 def make_dataset(
-    train: Part, test: Part, task: Task, images: bool = False
+    train: Part, test: Part, task: Task, images: bool = False, image_width: int = 0
 ) -> tuple[_core.Dataset, Schema]:
     if train.x.shape[1] != test.x.shape[1] or train.y.shape[1:] != test.y.shape[1:]:
         raise InputError("the training and test samples differ in shape")
@@ -82,7 +82,8 @@ def make_dataset(
     else:
         targets, schema = _encode_targets([train.y, test.y])
         first, second = (_core.SampleArrays(x[i], targets=targets[i]) for i in (0, 1))
-    return _core.Dataset.of_arrays(first, second, len(schema.labels or []), images), schema
+    classes = len(schema.labels or [])
+    return _core.Dataset.of_arrays(first, second, classes, images, image_width), schema
 
 
 def probabilities(outputs: NDArray[Any]) -> NDArray[np.float64]:

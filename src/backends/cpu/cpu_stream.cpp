@@ -119,7 +119,7 @@ void CpuStream::run(const GatherOp& op) {
   if (op.to.empty()) return;
   submit(threading_for(bytes_of(op.to)), [this, op](const Team& team) {
     const Range rows = team.share(op.to.rows);
-    loops_.gather({op.from, op.rows + rows.first, op.mean, op.scale, rows_of(op.to, rows)});
+    loops_.gather(op.part(rows.first, rows_of(op.to, rows)));
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include "backends/gpu/ops.h"
 #include "backends/gpu/quad.cuh"
+#include "device/image_shift.h"
 #include "device/random_fill.h"
 
 namespace gemmate::gpu {
@@ -105,7 +106,7 @@ struct Gathering {
 template <class From, class To>
 __global__ void __launch_bounds__(threads) gather(const Gathering job) {
   using Real = AccumulatorOf<To>;
-  const auto& [from, rows, mean, scale, to] = job.op;
+  const auto& [from, rows, mean, scale, to, shifts, image_width] = job.op;
   const std::int64_t quads_across = ceil_div(to.cols, 4);
   const std::int64_t row = thread_number() / quads_across;
   const std::int64_t col = thread_number() % quads_across * 4;
@@ -115,8 +116,18 @@ __global__ void __launch_bounds__(threads) gather(const Gathering job) {
   const int count = quad_count(to.cols - col);
   const Quad<Real> means = load_quad(static_cast<const Real*>(mean) + col, count, job.aligned);
   const Quad<Real> scales = load_quad(static_cast<const Real*>(scale) + col, count, job.aligned);
-  const From* source = static_cast<const From*>(from.data) + rows[row] * from.row_stride + col;
-  Quad<Real> x = quad_cast<Real>(load_quad(source, count, job.aligned));
+  const From* source = static_cast<const From*>(from.data) + rows[row] * from.row_stride;
+  Quad<From> raw;
+  if (shifts == nullptr) {
+    raw = load_quad(source + col, count, job.aligned);
+  } else {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      raw.at[i] = shifted_pixel(source, static_cast<int>(to.cols), image_width, shifts[row],
+                                static_cast<int>(col) + i);
+    }
+  }
+  Quad<Real> x = quad_cast<Real>(raw);
 #pragma unroll
   for (int i = 0; i < 4; ++i) x.at[i] = (x.at[i] - means.at[i]) * scales.at[i];
   store_quad(static_cast<To*>(to.data) + row * to.row_stride + col, quad_cast<To>(x), count,

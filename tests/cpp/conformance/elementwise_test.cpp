@@ -69,6 +69,50 @@ void check_gather(const Target& target, DType from_type, DType to_type, Size siz
   }));
 }
 
+void check_shifts(const Target& target, DType from_type, DType to_type, int height, int width) {
+  SCOPED_TRACE(concat(height, " x ", width, ' ', name_of(from_type), " to ", name_of(to_type)));
+  const std::int64_t pixels = std::int64_t{height} * width;
+  const Matrix source = random_matrix(from_type, 7, pixels, 1, 1, 256);
+  const Matrix mean = random_matrix(real_of(to_type), 1, pixels, 2, 0, 100);
+  const Matrix scale = random_matrix(real_of(to_type), 1, pixels, 3, 0.01, 0.1);
+  std::vector<ImageShift> moves;
+  std::vector<std::int64_t> picks;
+  for (const int down : {1 - height, -1, 0, 2, height - 1}) {
+    for (const int right : {1 - width, -2, 0, 1, width - 1}) {
+      moves.push_back({static_cast<std::int16_t>(right), static_cast<std::int16_t>(down)});
+      picks.push_back(std::ssize(moves) * 3 % 7);
+    }
+  }
+
+  const Layout layout{Placement::aligned};
+  const Operand from(target, source.view(), layout);
+  const Operand rows = Operand::of(target, picks.data(), std::ssize(picks));
+  const Operand shifts = Operand::of(target, moves.data(), std::ssize(moves));
+  const Operand means(target, mean.view(), layout);
+  const Operand scales(target, scale.view(), layout);
+  const Operand to(target, to_type, std::ssize(picks), pixels, layout);
+  target.stream->run(GatherOp{from.view(), rows.data<std::int64_t>(), means.data(), scales.data(),
+                              to.view(), shifts.data<ImageShift>(), width});
+  EXPECT_TRUE(matches(to.read(), [&](auto row, auto col) {
+    const std::int64_t y = col / width - moves[row].down;
+    const std::int64_t x = col % width - moves[row].right;
+    const bool inside = y >= 0 && y < height && x >= 0 && x < width;
+    const double pixel = inside ? element(source.view(), picks[row], y * width + x) : 0;
+    const double factor = element(scale.view(), 0, col);
+    return Expected{(pixel - element(mean.view(), 0, col)) * factor,
+                    3 * 256 * factor * unit_roundoff(mean.type())};
+  }));
+}
+
+TEST_P(Elementwise, GatherShiftsImages) {
+  for (const DType from_type : {DType::u8, DType::f32, DType::f64}) {
+    for (const DType to_type : float_types) {
+      check_shifts(target(), from_type, to_type, 28, 28);
+      check_shifts(target(), from_type, to_type, 3, 7);
+    }
+  }
+}
+
 TEST_P(Elementwise, GatherPicksAndStandardisesRows) {
   for (const DType from_type : {DType::u8, DType::f32, DType::f64}) {
     for (const DType to_type : float_types) {

@@ -90,8 +90,20 @@ class Elementwise {
         __builtin_prefetch(next + col);
       const From* __restrict from = row_of<const From>(op.from, op.rows[row]);
       To* __restrict to = row_of<To>(op.to, row);
-      for (std::int64_t col = 0; col < op.to.cols; ++col) {
-        to[col] = number_cast<To>((static_cast<Real>(from[col]) - mean[col]) * scale[col]);
+      const auto put = [&](std::int64_t col, Real value) {
+        to[col] = number_cast<To>((value - mean[col]) * scale[col]);
+      };
+      // A shifted image is one long run that moves, and then edges that are blanked.
+      const ImageShift shift = op.shifts != nullptr ? op.shifts[row] : ImageShift{};
+      const std::int64_t moved = shift.down * op.image_width + shift.right;
+      const std::int64_t first = std::max<std::int64_t>(moved, 0);
+      const std::int64_t end = op.to.cols + std::min<std::int64_t>(moved, 0);
+      for (std::int64_t col = first; col < end; ++col) put(col, from[col - moved]);
+      for (std::int64_t col = 0; col < first; ++col) put(col, 0);
+      for (std::int64_t col = end; col < op.to.cols; ++col) put(col, 0);
+      for (int x = std::min<int>(shift.right, 0); x < std::max<int>(shift.right, 0); ++x) {
+        const std::int64_t top = x < 0 ? op.image_width + x : x;
+        for (std::int64_t col = top; col < op.to.cols; col += op.image_width) put(col, 0);
       }
     }
   }
