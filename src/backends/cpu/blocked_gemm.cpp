@@ -199,6 +199,12 @@ void BlockedGemm::multiply_block(const Block& block, std::byte* workspace) const
                      packed.block(packed_rows, 0, count, depth.count).data, a_stride_);
       packed_rows += count;
     }
+    if (blocking_.prefetch_a && strip.b_copy == nullptr) {
+      strip.ahead.first = advanced(strip.a, strip.rows * a_row_bytes);
+      strip.ahead.runs = std::min(strip.rows, packed_rows - row - strip.rows);
+      strip.ahead.run_bytes = depth.count * size_of(a.type);
+      strip.ahead.stride_bytes = a_row_bytes;
+    }
     kernel_.multiply(strip);
     if (finishes) {
       kernel_.finish(op_, {strip.c, c.type, strip.rows, c.cols, c.row_stride}, rows.first + row,
@@ -209,7 +215,7 @@ void BlockedGemm::multiply_block(const Block& block, std::byte* workspace) const
     strip.a = advanced(strip.a, strip.rows * a_row_bytes);
     strip.c = static_cast<std::byte*>(strip.c) + strip.rows * c_row_bytes;
     strip.ending.saved = advanced(strip.ending.saved, strip.rows * c_row_bytes);
-    if (strip.ahead.runs > 0) {
+    if (blocking_.prefetch_b && strip.ahead.runs > 0) {
       const std::int64_t tiles = ceil_div(cols.count, kernel_.tile_cols);
       strip.ahead.first = advanced(strip.ahead.first, tiles * strip.ahead.stride_bytes);
       strip.ahead.runs -= tiles;

@@ -14,8 +14,7 @@ namespace {
 struct Caches {
   std::int64_t l1;
   std::int64_t l2;
-  std::int64_t resident;   // a block of B that stays in L2 beside the A and C that pass through
-  std::int64_t streaming;  // the largest block of B that reaches the core as fast as tiles use it
+  std::int64_t resident;  // a block of B that stays in L2 beside the A and C that pass through
 };
 
 Caches find_caches() {
@@ -25,13 +24,7 @@ Caches find_caches() {
     return bytes > 0 ? bytes : usual;
   };
   const std::int64_t l2 = size(_SC_LEVEL2_CACHE_SIZE, 512 << 10);
-  const std::int64_t resident = std::min<std::int64_t>(l2 / 2, 512 << 10);
-  Caches found = {size(_SC_LEVEL1_DCACHE_SIZE, 32 << 10), l2, resident, resident};
-#if defined(__x86_64__)
-  // Zen's L3 keeps up with AVX2. Intel's does not, and neither keeps up with AVX-512.
-  if (__builtin_cpu_is("amd") && !__builtin_cpu_supports("avx512f")) found.streaming = 2 * l2;
-#endif
-  return found;
+  return {size(_SC_LEVEL1_DCACHE_SIZE, 32 << 10), l2, std::min<std::int64_t>(l2 / 2, 512 << 10)};
 }
 
 const Caches& caches() {
@@ -96,7 +89,12 @@ struct Share {
 
 bool should_pack_a(const GemmOp& op, const MicroKernel& kernel, const Share& share) {
   if (op.a.type != kernel.operand_type || kernel.depth_grain > 1) return true;
-  if (op.a.col_stride == 1) return false;
+  // Rows of a large A lie on many pages, and often in the same cache sets. A copy is worth that
+  // once enough blocks of B pass over it.
+  if (op.a.col_stride == 1) {
+    return share.rows * share.depth * share.element > 4 * caches().l2 &&
+           share.cols >= 48 * kernel.tile_cols;
+  }
   // Read in place, a column-major strip takes a cache line for each step in depth.
   const bool stays_in_l1 =
       share.depth * 64 <= caches().l1 / 2 && op.a.col_stride * share.element % 1024 != 0;
@@ -122,9 +120,8 @@ void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share&
   if (blocking.pack_b == Packing::none && from_memory && panel_cols == kernel.tile_cols) depth = 8;
   blocking.depth = even_block(
       share.depth, depth, std::max(kernel.depth_grain, std::max<std::int64_t>(kernel.lanes, 8)));
-  // A block that L2 cannot hold pays only when many strips share each fetch of A.
-  const std::int64_t room = strips > 32 ? caches().streaming : caches().resident;
-  blocking.cols = even_block(share.cols, room / (blocking.depth * share.element), kernel.tile_cols);
+  blocking.cols = even_block(share.cols, caches().resident / (blocking.depth * share.element),
+                             kernel.tile_cols);
 
   // With few strips, fetching B takes as long as the arithmetic, so the two must overlap. Blocks
   // are then flat, with about as many rows as they have tiles: each tile fetches one row.
@@ -163,8 +160,11 @@ Blocking choose_blocking(const GemmOp& op, const MicroKernel& kernel, int thread
   blocking.pack_b = choose_b_packing(op, kernel, share);
   choose_block_of_b(op, kernel, share, blocking);
   // These bound the workspace.
-  blocking.rows = even_block(share.rows, blocking.fused ? 4096 : 1024, kernel.tile_rows);
+  blocking.rows = even_block(share.rows, blocking.fused ? 2048 : 1024, kernel.tile_rows);
   blocking.chunk_cols = even_block(share.cols, blocking.fused ? share.cols : 1024, blocking.cols);
+  blocking.prefetch_a = !blocking.prefetch_b && kernel.depth_grain == 1 &&
+                        (blocking.pack_a || op.a.col_stride == 1) &&
+                        blocking.rows * blocking.depth * share.element > 4 * caches().l2;
   blocking.prefetch_c =
       share.rows * share.cols * share.element > caches().l2 / 2 && !blocking.prefetch_b;
   return blocking;

@@ -24,6 +24,7 @@ struct Blocking {
   Packing pack_b = Packing::none;
   bool fused = false;  ///< the micro-kernel sums straight into C, and applies the whole epilogue
   bool prefetch_b = false;  ///< the next block is fetched from memory while this one is used
+  bool prefetch_a = false;  ///< likewise the next strip of A
   bool prefetch_c = false;
 
   int parts() const { return row_parts * col_parts; }
