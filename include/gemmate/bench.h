@@ -22,6 +22,7 @@ struct GemmBenchOptions {
   std::vector<std::string> kernels;
   int samples = 15;       ///< slow kernels get fewer
   bool transfers = true;  ///< on a GPU, also time with copies from and to pinned host memory
+  double seconds = 0.5;   ///< a kernel gets no more samples of a case once they add up to this
 };
 
 struct KernelTiming {
@@ -37,6 +38,7 @@ struct KernelTiming {
   double rms_error = 0;
   double max_error = 0;
   double with_transfers_s = 0;  ///< 0 if not timed
+  double peak_share = 0;        ///< of the case's peak, 0 to 1; 0 without one
 };
 
 struct GemmBenchCase {
@@ -47,6 +49,9 @@ struct GemmBenchCase {
   std::int64_t n = 0;
   std::int64_t k = 0;
   std::vector<KernelTiming> kernels;
+  /// The CPU's FMA peak on these threads, timed in turns with the kernels. 0 on a GPU, and where a
+  /// matrix unit does the work.
+  double peak_gflops = 0;
 };
 
 /// Times C = A B on normal random operands that lie on the device, with a row-major C of their
@@ -54,5 +59,8 @@ struct GemmBenchCase {
 /// GPU's cache is flushed before each sample. `report` gets each case as it ends.
 DeviceInfo bench_gemm(const GemmBenchOptions& options,
                       const std::function<void(const GemmBenchCase&)>& report);
+
+/// Bytes read plus bytes written a second, in a copy that no cache holds.
+double bench_memory(const std::string& device = "auto", int threads = 0);
 
 }  // namespace gemmate

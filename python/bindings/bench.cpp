@@ -17,7 +17,8 @@ void bind_bench(nb::module_& module) {
       .def_rw("layouts", &GemmBenchOptions::layouts)
       .def_rw("kernels", &GemmBenchOptions::kernels)
       .def_rw("samples", &GemmBenchOptions::samples)
-      .def_rw("transfers", &GemmBenchOptions::transfers);
+      .def_rw("transfers", &GemmBenchOptions::transfers)
+      .def_rw("seconds", &GemmBenchOptions::seconds);
 
   nb::class_<KernelTiming>(module, "KernelTiming")
       .def_ro("name", &KernelTiming::name)
@@ -30,7 +31,8 @@ void bind_bench(nb::module_& module) {
       .def_ro("ratio", &KernelTiming::ratio)
       .def_ro("rms_error", &KernelTiming::rms_error)
       .def_ro("max_error", &KernelTiming::max_error)
-      .def_ro("with_transfers_s", &KernelTiming::with_transfers_s);
+      .def_ro("with_transfers_s", &KernelTiming::with_transfers_s)
+      .def_ro("peak_share", &KernelTiming::peak_share);
 
   nb::class_<GemmBenchCase>(module, "GemmBenchCase")
       .def_ro("name", &GemmBenchCase::name)
@@ -39,7 +41,8 @@ void bind_bench(nb::module_& module) {
       .def_ro("m", &GemmBenchCase::m)
       .def_ro("n", &GemmBenchCase::n)
       .def_ro("k", &GemmBenchCase::k)
-      .def_ro("kernels", &GemmBenchCase::kernels);
+      .def_ro("kernels", &GemmBenchCase::kernels)
+      .def_ro("peak_gflops", &GemmBenchCase::peak_gflops);
 
   // By value, so that Python may keep each case.
   module.def(
@@ -48,6 +51,7 @@ void bind_bench(nb::module_& module) {
         return bench_gemm(options, report);
       },
       "options"_a, "report"_a, WithoutGil());
+  module.def("bench_memory", &bench_memory, "device"_a, "threads"_a, WithoutGil());
 }
 
 }  // namespace gemmate::python

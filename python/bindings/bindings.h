@@ -26,5 +26,6 @@ void bind_model(nb::module_& module);
 void bind_matmul(nb::module_& module);
 void bind_train(nb::module_& module);
 void bind_bench(nb::module_& module);
+void bind_bench_scaling(nb::module_& module);
 
 }  // namespace gemmate::python

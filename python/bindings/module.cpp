@@ -14,4 +14,5 @@ NB_MODULE(_core, module) {
   bind_matmul(module);
   bind_train(module);
   bind_bench(module);
+  bind_bench_scaling(module);
 }

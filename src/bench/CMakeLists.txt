@@ -1,1 +1,1 @@
-target_sources(gemmate PRIVATE gemm_bench.cpp sampled_reference.cpp)
+target_sources(gemmate PRIVATE ceilings.cpp gemm_bench.cpp scaling_bench.cpp sampled_reference.cpp)

@@ -2,7 +2,9 @@
 #include <cstdlib>
 #include <limits>
 
+#include "bench/ceilings.h"
 #include "bench/sampled_reference.h"
+#include "core/host.h"
 #include "core/text.h"
 #include "device/planning.h"
 #include "device/registry.h"
@@ -30,6 +32,7 @@ std::vector<Shape> shape_set(const DeviceInfo& device) {
 
 void check_options(const Device& device, const GemmBenchOptions& options) {
   if (options.samples < 1) throw InputError("the number of samples must be at least 1");
+  if (!(options.seconds > 0)) throw InputError("the seconds for each kernel must be above 0");
   for (const auto& [m, n, k] : options.shapes) {
     const auto [least, most] = std::minmax({m, n, k});
     if (least < 1 || most > 1 << 28) {
@@ -71,6 +74,8 @@ class Contest {
   Contest(Device& device, Stopwatch& watch, const GemmOp& model)
       : device_(device), watch_(watch), scratch_(device, watch.stream(), model) {}
 
+  double peak_gflops() const { return peak_gflops_; }
+
   std::vector<KernelTiming> run(const GemmBenchOptions& options) {
     std::vector<KernelTiming> timings = entrants(options.kernels);
     std::int64_t workspace_bytes = 0;
@@ -86,7 +91,7 @@ class Contest {
     }
     workspace_ = device_.allocate(workspace_bytes);
     check_results();
-    time_resident(options.samples);
+    time_resident(options);
     if (options.transfers && !device_.info().is_cpu()) time_with_transfers();
     return timings;
   }
@@ -156,14 +161,20 @@ class Contest {
     }
   }
 
-  void time_resident(int samples) {
-    const auto seconds = watch_.sample(runs_, samples, slowest_seconds / 2);
+  void time_resident(const GemmBenchOptions& options) {
+    const int threads = options.threads > 0 ? options.threads : default_thread_count();
+    const PeakRun peak = fma_peak_run(device_, threads, op().precision);
+    std::vector<std::function<void()>> runs = runs_;
+    if (peak.run) runs.push_back(peak.run);
+    const auto seconds = watch_.sample(runs, options.samples, options.seconds);
+    if (peak.run) peak_gflops_ = peak.flops / std::ranges::min(seconds.back()) * 1e-9;
     double best_peer = 0;
     for (std::size_t i = 0; i < runs_.size(); ++i) {
       KernelTiming& timing = *running_[i];
       timing.samples_s = seconds[i];
       timing.median_s = median(seconds[i]);
       timing.gflops = flops_of(op()) / timing.median_s * 1e-9;
+      if (peak.run) timing.peak_share = timing.gflops / peak_gflops_;
       if (timing.peer) best_peer = std::max(best_peer, timing.gflops);
     }
     for (KernelTiming* timing : running_)
@@ -202,6 +213,7 @@ class Contest {
   std::vector<std::unique_ptr<GemmPlan>> plans_;
   std::vector<std::function<void()>> runs_;
   std::vector<KernelTiming*> running_;
+  double peak_gflops_ = 0;
 };
 
 }  // namespace
@@ -221,7 +233,8 @@ DeviceInfo bench_gemm(const GemmBenchOptions& options,
         const auto [m, n, k] = shape;
         Contest contest(*device, watch, model_of(shape, precision, layout));
         report({concat(name_of(precision), " ", layout, " ", m, "x", n, "x", k),
-                std::string(name_of(precision)), layout, m, n, k, contest.run(options)});
+                std::string(name_of(precision)), layout, m, n, k, contest.run(options),
+                contest.peak_gflops()});
       }
     }
   }

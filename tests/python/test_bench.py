@@ -24,7 +24,11 @@ def test_every_kernel_is_checked_and_timed(gemmate):
         assert kernel["gflops"] == pytest.approx(2e-9 * 33 * 20 * 50 / kernel["median_s"])
         assert kernel["ratio"] == pytest.approx(kernel["gflops"] / best_peer if best_peer else 0)
         assert 1e-9 < kernel["rms_error"] <= kernel["max_error"] < 1e-6
+        assert kernel["peak_share"] == pytest.approx(kernel["gflops"] / case["peak_gflops"])
         assert kernel["name"] in done.stderr
+    metrics = done.result["metrics"]
+    assert metrics["peak_flops"] == {"f32": pytest.approx(case["peak_gflops"] * 1e9)}
+    assert metrics["memory_bytes_per_s"] > 0
 
 
 def test_cases_are_each_precision_layout_and_shape(gemmate):
@@ -50,6 +54,7 @@ def test_a_gpu_is_also_timed_with_transfers(gemmate, cuda):
         (("--shape", "4,0,4"), "sizes from 1"),
         (("--shape", "2000000,2000000,4"), "memory"),
         (("--precision", "f8"), "unknown precision 'f8'"),
+        (("--seconds", "nan"), "above 0"),
         (("--layout", "nx"), "unknown layout 'nx'"),
         (("--kernel", "warp"), "no kernel 'warp'"),
     ],

@@ -71,6 +71,8 @@ struct MicroKernel {
   /// For a row-major A and at most `narrow->tile_cols` columns.
   const MicroKernel* narrow = nullptr;
   bool reads_b_in_place = false;
+  /// For measuring the peak; see simd/peak.h. Null if the tiles use other units.
+  std::int64_t (*multiply_add_in_registers)(std::int64_t rounds) = nullptr;
 };
 
 /// The loops that are compiled once for each instruction set. Each runs on the calling thread.

@@ -23,13 +23,14 @@ def _precisions(text: str) -> list[_core.Precision]:
 
 def _row(case: GemmBenchCase, kernel: KernelTiming) -> list[str]:
     if kernel.skipped:
-        return [kernel.name, *"-" * 6, f"skipped: {kernel.skipped}"]
+        return [kernel.name, *"-" * 7, f"skipped: {kernel.skipped}"]
     teraflop = 2e-12 * case.m * case.n * case.k
     return [
         kernel.name,
         f"{kernel.median_s * 1e6:,.1f}",
         f"{teraflop / kernel.median_s:.4g}",
         f"{kernel.ratio:.3f}" if kernel.ratio else "-",
+        f"{kernel.peak_share:.0%}" if kernel.peak_share else "-",
         f"{kernel.rms_error:.1e}",
         f"{kernel.max_error:.1e}",
         f"{teraflop / kernel.with_transfers_s:.4g}" if kernel.with_transfers_s else "-",
@@ -38,7 +39,16 @@ def _row(case: GemmBenchCase, kernel: KernelTiming) -> list[str]:
 
 
 def _case_table(case: GemmBenchCase) -> str:
-    header = ("kernel", "us", "TFLOP/s", "ratio", "RMS error", "max error", "with copies", "plan")
+    header: tuple[str, ...] = (
+        "kernel",
+        "us",
+        "TFLOP/s",
+        "ratio",
+        "of peak",
+        "RMS error",
+        "max error",
+    )
+    header += ("with copies", "plan")
     rows = [_row(case, kernel) for kernel in case.kernels]
     return f"{case.name}\n{summary.table(header, rows)}\n"
 
@@ -61,6 +71,12 @@ def _ratios(cases: list[GemmBenchCase]) -> list[dict[str, Any]]:
         for (precision, layout, name), ratios in found.items()
         if all(ratios)
     ]
+
+
+def _peak_flops(cases: list[GemmBenchCase]) -> dict[str, float]:
+    """The highest for each precision."""
+    rising = sorted(cases, key=lambda case: case.peak_gflops)
+    return {case.precision: case.peak_gflops * 1e9 for case in rising if case.peak_gflops}
 
 
 def _ratio_table(ratios: list[dict[str, Any]]) -> str:
@@ -90,6 +106,9 @@ def gemm(
     samples: Annotated[
         int, Option(min=1, max=10**6, metavar="N", help="Timings for each median.")
     ] = 15,
+    seconds: Annotated[
+        float, Option(metavar="S", help="A kernel gets no more timings once they add up to this.")
+    ] = 0.5,
     transfers: Annotated[
         bool, Option(help="On a GPU, also time with copies from and to the host.")
     ] = True,
@@ -112,7 +131,7 @@ def gemm(
         settings.shapes = [options.shape(text) for text in shape or []]
         settings.layouts = options.words(layout)
         settings.kernels = [] if kernel is None else options.words(kernel)
-        settings.samples, settings.transfers = samples, transfers
+        settings.samples, settings.seconds, settings.transfers = samples, seconds, transfers
         cases: list[GemmBenchCase] = run.result.setdefault("cases", [])
 
         def report(case: GemmBenchCase) -> None:
@@ -122,6 +141,10 @@ def gemm(
         info = _core.bench_gemm(settings, report)
         run.result["environment"]["device"] = info
         ratios = run.result["metrics"]["ratios"] = _ratios(cases)
+        run.result["metrics"].update(
+            peak_flops=_peak_flops(cases),
+            memory_bytes_per_s=_core.bench_memory(settings.device, threads),
+        )
         if ratios:
             run.say(_ratio_table(ratios))
         run.say(f"On {info.name} ({info.architecture})")

@@ -5,6 +5,7 @@
 #include "backends/cpu/simd/elementwise.h"
 #include "backends/cpu/simd/finish.h"
 #include "backends/cpu/simd/pack.h"
+#include "backends/cpu/simd/peak.h"
 #include "backends/cpu/simd/strip.h"
 
 namespace gemmate::cpu {
@@ -49,7 +50,8 @@ constexpr MicroKernel assemble_kernel() {
           .multiply = multiply_strip<Simd>,
           .finish = finish_block<Simd>,
           .narrow = &narrow_kernel<Simd>,
-          .reads_b_in_place = true};
+          .reads_b_in_place = true,
+          .multiply_add_in_registers = multiply_add_in_registers<Simd>};
 }
 
 template <class Floats, class Doubles>
