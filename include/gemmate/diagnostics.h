@@ -14,7 +14,7 @@ std::string build_fingerprint();
 
 struct DeviceHealth {
   std::vector<std::string> failed_kernels;  ///< a sentence for each that gave a wrong known answer
-  std::optional<double> utilization;        ///< 0 to 1, by all processes; for AMD GPUs only
+  std::optional<double> utilization;        ///< 0 to 1, by all processes; for GPUs only
   std::string collectives_library;          ///< "RCCL 2.21.5"; empty if none loads
 };
 

@@ -27,6 +27,7 @@ constexpr int shared_update = 6;
 constexpr int scatter = 7;
 constexpr int gather = 8;
 constexpr int group = 9;
+constexpr int measuring = 900;
 constexpr int matmul = 1000;
 constexpr int gradient = 20000;
 }  // namespace tags

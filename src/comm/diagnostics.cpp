@@ -87,7 +87,10 @@ std::string build_fingerprint() { return build_id; }
 
 DeviceHealth device_health(const std::string& device) {
   const std::unique_ptr<Device> opened = open_device(device);
-  DeviceHealth health{{}, opened->utilization(), opened->collectives_library()};
+  const DeviceInfo& info = opened->info();
+  const SensorReading reading =
+      info.is_cpu() ? SensorReading{} : backend_of(info).sensors(info.index)();
+  DeviceHealth health{{}, reading.utilization, opened->collectives_library()};
   for (const KernelFailure& failure : opened->failed_kernels) {
     health.failed_kernels.push_back(failure.message);
   }

@@ -22,14 +22,6 @@ struct Wish {
   int threads = 0;
 };
 
-template <class T>
-T value_for_rank(const std::vector<T>& values, const Communicator& comm, const char* flag) {
-  if (values.size() == 1) return values.front();
-  if (values.size() == static_cast<std::size_t>(comm.size())) return values[comm.rank()];
-  throw InputError(concat(flag, " has ", values.size(), " values for ", comm.size(),
-                          comm.size() == 1 ? " rank" : " ranks", "; give one, or one a rank"));
-}
-
 // A GPU rank needs a core to drive its device, and a few more for the loader if they are spare.
 int gpu_rank_threads(const Wish& wish, std::size_t ranks_on_host) {
   return std::clamp(static_cast<int>(wish.cores.size() / ranks_on_host / 2), 1, 4);
@@ -37,17 +29,17 @@ int gpu_rank_threads(const Wish& wish, std::size_t ranks_on_host) {
 
 }  // namespace
 
-Seat take_seat(Communicator& comm, const Placement& placement, Precision precision) {
+Place choose_place(Communicator& comm, const Placement& placement) {
   comm.require_same("gemmate's version",
                     concat(version_text, " (build ", std::string(build_id).substr(0, 8), ")"));
   comm.require_same("--route", std::string(name_of(placement.route)));
-  Seat seat{.route = placement.route};
+  Place place{.route = placement.route};
   Wish mine{.host = host_name()};
   std::vector<DeviceInfo> candidates;
   comm.together([&] {
     const std::string device = value_for_rank(placement.devices, comm, "--device");
     mine.threads = value_for_rank(placement.threads, comm, "--threads");
-    seat.kernel = value_for_rank(placement.kernels, comm, "--kernel");
+    place.kernel = value_for_rank(placement.kernels, comm, "--kernel");
     if (mine.threads < 0) throw InputError("--threads cannot be negative");
     candidates = matching_devices(device);
     mine.cpu_will_do = device == "auto";
@@ -65,7 +57,7 @@ Seat take_seat(Communicator& comm, const Placement& placement, Precision precisi
   for (const Wish& wish : wishes) {
     const auto first = std::find_if(wishes.begin(), wishes.end(),
                                     [&](const Wish& other) { return other.host == wish.host; });
-    seat.host_of_rank.push_back(static_cast<int>(first - wishes.begin()));
+    place.host_of_rank.push_back(static_cast<int>(first - wishes.begin()));
     if (wish.host != mine.host) continue;
     if (&wish == &wishes[comm.rank()]) me = neighbours.size();
     neighbours.push_back(&wish);
@@ -82,15 +74,19 @@ Seat take_seat(Communicator& comm, const Placement& placement, Precision precisi
         {wish.cores, modest ? gpu_rank_threads(wish, neighbours.size()) : wish.threads});
     uuids.push_back(gpus[i] == no_gpu ? "" : wish.uuids[gpus[i]]);
   }
-  seat.ranks_on_host = static_cast<int>(neighbours.size());
-  seat.ranks_on_device = static_cast<int>(std::ranges::count(uuids, uuids[me]));
-  seat.threads = mine.threads > 0 ? mine.threads
-                                  : std::min(share_cores(core_requests, cpu_quota())[me],
-                                             default_thread_count());
+  place.ranks_on_host = static_cast<int>(neighbours.size());
+  place.ranks_on_device = static_cast<int>(std::ranges::count(uuids, uuids[me]));
+  place.threads = mine.threads > 0 ? mine.threads
+                                   : std::min(share_cores(core_requests, cpu_quota())[me],
+                                              default_thread_count());
+  place.info = gpus[me] == no_gpu ? matching_devices("cpu").front() : candidates[gpus[me]];
+  return place;
+}
 
+Seat take_seat(Communicator& comm, const Placement& placement, Precision precision) {
+  Seat seat{choose_place(comm, placement)};
   comm.together([&] {
-    seat.device = gpus[me] == no_gpu ? open_device("cpu", seat.threads)
-                                     : open_device(candidates[gpus[me]], seat.threads);
+    seat.device = open_device(seat.info, seat.threads);
     check_kernel(*seat.device, seat.kernel, precision);
   });
   return seat;

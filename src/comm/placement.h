@@ -5,14 +5,16 @@
 #include <vector>
 
 #include "comm/communicator.h"
+#include "core/text.h"
 #include "device/device.h"
+#include "gemmate/error.h"
 #include "gemmate/job.h"
 
 namespace gemmate {
 
-/// What one rank computes with.
-struct Seat {
-  std::unique_ptr<Device> device;
+/// Where one rank computes.
+struct Place {
+  DeviceInfo info;
   int threads = 1;
   std::string kernel;
   Route route = Route::automatic;
@@ -21,8 +23,25 @@ struct Seat {
   int ranks_on_device = 1;
 };
 
-/// Collective. Checks that ranks run one version, gives ranks on a host different GPUs and cores,
-/// opens the device, and checks that the kernel takes `precision`. Errors reach every rank.
+/// A place whose device is open.
+struct Seat : Place {
+  std::unique_ptr<Device> device;
+};
+
+/// This rank's entry in a list that has one value for all ranks, or one a rank.
+template <class T>
+T value_for_rank(const std::vector<T>& values, const Communicator& comm, const char* flag) {
+  if (values.size() == 1) return values.front();
+  if (values.size() == static_cast<std::size_t>(comm.size())) return values[comm.rank()];
+  throw InputError(concat(flag, " has ", values.size(), " values for ", comm.size(),
+                          comm.size() == 1 ? " rank" : " ranks", "; give one, or one a rank"));
+}
+
+/// Collective. Checks that ranks run one version, and gives ranks on a host different GPUs and
+/// cores. Errors reach every rank.
+Place choose_place(Communicator& comm, const Placement& placement);
+
+/// Collective. Chooses the place, opens its device, and checks that the kernel takes `precision`.
 Seat take_seat(Communicator& comm, const Placement& placement, Precision precision);
 
 /// Collective. Fills in who and where this rank is, and returns every rank's report.

@@ -1,1 +1,1 @@
-target_sources(gemmate PRIVATE hash.cpp host.cpp matrix.cpp text.cpp types.cpp)
+target_sources(gemmate PRIVATE hash.cpp host.cpp matrix.cpp span_log.cpp text.cpp types.cpp)

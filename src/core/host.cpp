@@ -11,7 +11,6 @@
 #include <fstream>
 #include <limits>
 #include <map>
-#include <optional>
 
 #include "core/numbers.h"
 #include "core/text.h"
@@ -20,15 +19,6 @@ namespace gemmate {
 namespace {
 
 namespace fs = std::filesystem;
-
-// The number at the start of a file, or after the word `key` in it.
-std::optional<std::int64_t> read_number(const fs::path& path, const std::string& key = {}) {
-  std::ifstream file(path);
-  for (std::string word; !key.empty() && word != key && file >> word;) {
-  }
-  std::int64_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
 
 // This process's cgroup (v2) and its ancestors, each of which may set a limit.
 std::vector<fs::path> control_groups() {
@@ -42,6 +32,14 @@ std::vector<fs::path> control_groups() {
 }
 
 }  // namespace
+
+std::optional<std::int64_t> read_number(const std::string& path, const std::string& key) {
+  std::ifstream file(path);
+  for (std::string word; !key.empty() && word != key && file >> word;) {
+  }
+  std::int64_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
 
 std::string host_name() {
   std::array<char, 256> name{};

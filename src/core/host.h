@@ -1,11 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 // What this process may use of the machine that it runs on.
 namespace gemmate {
+
+/// The number at the start of a file, such as those of /proc, or after the word `key` in it.
+std::optional<std::int64_t> read_number(const std::string& path, const std::string& key = {});
 
 std::string host_name();
 

@@ -9,6 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "core/span.h"
+#include "device/sensors.h"
 #include "device/stream.h"
 #include "gemmate/devices.h"
 
@@ -81,8 +83,6 @@ class Device : public Interface {
   /// Null for what it does not serve, or would not speed up. See whole_step.h.
   virtual std::unique_ptr<WholeStepPlan> claim_whole_step(const WholeStepOp& op);
 
-  /// The share of recent time that any process kept the device busy, if its back end can tell.
-  virtual std::optional<double> utilization() { return std::nullopt; }
   /// The vendor's library of collectives, such as "RCCL 2.21.5"; empty if it does not load.
   virtual std::string collectives_library() { return {}; }
   /// That library, or null.
@@ -108,6 +108,9 @@ class Backend : public Interface {
   virtual std::string version() = 0;
   /// `threads` is at least 1, and matters to the CPU only.
   virtual std::unique_ptr<Device> open(int index, int threads) = 0;
+  /// Needs no open device. It may load a library, which is slow.
+  virtual Sensors sensors(int index) = 0;
+  virtual RangeMarker range_marker() { return {}; }
 };
 
 /// The one back end that is linked in. Defined in src/backends/cpu.

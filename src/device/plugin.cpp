@@ -42,6 +42,8 @@ Plugin open_plugin(const std::string& name) {
 
 }  // namespace
 
+std::string installed_file(const std::string& name) { return plugin_folder / name; }
+
 const Plugin& load_plugin(std::string_view name) {
   static std::mutex mutex;
   static std::map<std::string, Plugin> plugins;

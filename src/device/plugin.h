@@ -14,6 +14,9 @@ struct Plugin {
   std::string reason;      ///< why it did not
 };
 
+/// The path of a file that is installed beside the plug-ins.
+std::string installed_file(const std::string& name);
+
 /// Loads a plug-in from the install folder, once. It stays loaded.
 const Plugin& load_plugin(std::string_view name);
 

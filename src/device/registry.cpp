@@ -70,12 +70,14 @@ std::vector<DeviceInfo> matching_devices(const std::string& name) {
   return {status.devices[index]};
 }
 
+Backend& backend_of(const DeviceInfo& info) { return *find_backend(info.backend); }
+
 std::unique_ptr<Device> open_device(const DeviceInfo& info, int threads) {
   constexpr int most_threads = 1024;
   if (threads < 0 || threads > most_threads) {
     throw InputError(concat("threads must be 1 to ", most_threads, ", or 0 for all cores"));
   }
-  Backend& backend = *find_backend(info.backend);
+  Backend& backend = backend_of(info);
   std::unique_ptr<Device> device =
       backend.open(info.index, threads > 0 ? threads : default_thread_count());
   if (!info.is_cpu() && known_answers_wanted()) {

@@ -15,6 +15,9 @@ BackendStatus device_backend_status(const std::string& name);
 /// that was asked for by name and is missing is an InputError.
 std::vector<DeviceInfo> matching_devices(const std::string& name);
 
+/// Of a device that matching_devices gave.
+Backend& backend_of(const DeviceInfo& info);
+
 /// With 0 threads, uses every core that the process may.
 std::unique_ptr<Device> open_device(const DeviceInfo& info, int threads = 0);
 std::unique_ptr<Device> open_device(const std::string& name, int threads = 0);

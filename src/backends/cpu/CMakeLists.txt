@@ -33,5 +33,6 @@ target_sources(
           cpu_stream.cpp
           instruction_set.cpp
           ladder.cpp
+          sensors.cpp
           team.cpp
           vendor.cpp)

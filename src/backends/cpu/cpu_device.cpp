@@ -7,6 +7,7 @@
 #include "backends/cpu/blocked_gemm.h"
 #include "backends/cpu/cpu_stream.h"
 #include "backends/cpu/kernel_table.h"
+#include "backends/cpu/sensors.h"
 #include "core/host.h"
 #include "core/numbers.h"
 #include "core/text.h"
@@ -106,6 +107,7 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Device> open(int /*index*/, int threads) override {
     return std::make_unique<CpuDevice>(threads);
   }
+  Sensors sensors(int /*index*/) override { return open_sensors(); }
 };
 
 }  // namespace

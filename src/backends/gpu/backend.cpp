@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "backends/gpu/gemm.h"
+#include "backends/gpu/instruments.h"
 #include "backends/gpu/stream.h"
 #include "core/host.h"
 #include "device/plugin.h"
@@ -92,8 +93,6 @@ class GpuDevice final : public Device {
     return make_plan(gpu_, op, "auto", route_auto);
   }
 
-  std::optional<double> utilization() override { return read_utilization(gpu_); }
-
   std::string collectives_library() override {
     // RCCL has NCCL's interface. 22105 is 2.21.5.
     const auto ask =
@@ -142,6 +141,9 @@ class GpuBackend final : public Backend {
   std::unique_ptr<Device> open(int index, int /*threads*/) override {
     return std::make_unique<GpuDevice>(index, properties_of(index));
   }
+
+  Sensors sensors(int index) override { return open_sensors(properties_of(index)); }
+  RangeMarker range_marker() override { return find_range_marker(); }
 };
 
 }  // namespace gemmate::gpu

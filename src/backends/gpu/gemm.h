@@ -97,6 +97,5 @@ std::vector<GemmKernel> portable_kernels(const GpuTraits& gpu);
 void find_features(GpuTraits& gpu, const DeviceProperties& properties);
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu);
 Route route_auto(const GpuTraits& gpu, const GemmOp& op);
-std::optional<double> read_utilization(const GpuTraits& gpu);
 
 }  // namespace gemmate::gpu

@@ -48,7 +48,7 @@ message(STATUS "gemmate: HIP with ${CMAKE_HIP_COMPILER} for ${architectures}")
 list(TRANSFORM portable_host PREPEND ../)
 list(TRANSFORM portable_kernels PREPEND ../ OUTPUT_VARIABLE kernels)
 list(APPEND kernels matrix_cores.cu)
-gemmate_add_plugin(hip ${portable_host} ${kernels} kernels.cpp utilization.cpp)
+gemmate_add_plugin(hip ${portable_host} ${kernels} kernels.cpp instruments.cpp)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE HIP)
 set_source_files_properties(../optimizer.cu PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 # Hoisting the constants of f64's erf out of the epilogue's loop would spill scalar registers.

@@ -64,7 +64,7 @@ function(gemmate_add_kernels)
   set_property(SOURCE ${arg_FILES} APPEND PROPERTY COMPILE_OPTIONS ${flags} ${ptx})
 endfunction()
 
-gemmate_add_plugin(cuda ${portable_host} nvidia/kernels.cpp)
+gemmate_add_plugin(cuda ${portable_host} nvidia/instruments.cpp nvidia/kernels.cpp)
 gemmate_add_kernels(FILES ${portable_kernels} FOR ${architectures})
 set_property(SOURCE optimizer.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false --prec-div=true
                                                  --prec-sqrt=true --ftz=false)

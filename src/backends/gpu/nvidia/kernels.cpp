@@ -70,8 +70,6 @@ void find_features(GpuTraits& gpu, const DeviceProperties& properties) {
   gpu.hopper = has_hopper && capability == 90 && newest_wanted && gpu.shared_bytes >= 227 * 1024;
 }
 
-std::optional<double> read_utilization(const GpuTraits&) { return std::nullopt; }
-
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {
   std::vector<GemmKernel> kernels;
   if (gpu.matrix_cores) kernels.push_back(table_entry(gpu, "mma", any_mma<>));
