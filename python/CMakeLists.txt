@@ -15,6 +15,7 @@ endforeach()
 file(GLOB bindings CONFIGURE_DEPENDS bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE gemmate)
+add_dependencies(_core gemmate_stressor)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package}
                                        BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN/lib")

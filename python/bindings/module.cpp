@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   bind_devices(module);
   bind_job(module);
   bind_diagnostics(module);
+  bind_measuring(module);
   bind_gemm(module);
   bind_dataset(module);
   bind_model(module);

@@ -156,6 +156,8 @@ def matmul(
     precision: options.Precision = None,
     balance: options.Balance = "auto",
     seed: options.Seed = 0,
+    contend: options.Contend = "none",
+    profile: options.Profile = False,
     out: options.Out = None,
     json: options.Json = False,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
@@ -180,6 +182,7 @@ def matmul(
                 output = run.folder / "C.npy"
             if run.leads:
                 operands = _hold_operands(run, held, files or [], sizes, output)
+        run.start_measuring(settings.placement)
         with ExitStack() as shown:
             if run.leads and sys.stderr.isatty():
                 _show_progress(shown, settings)

@@ -26,6 +26,13 @@ Precision = Annotated[
 Balance = Annotated[
     str, Option(metavar="HOW", help="The ranks' shares: auto, even, or weights such as 3,1.")
 ]
+Contend = Annotated[
+    str,
+    Option(metavar="LEVEL", help=f"Load from another process: none, low, medium or high. {_EACH}"),
+]
+Profile = Annotated[
+    bool, Option("--profile", help="Report the time by phase, and write a trace for Perfetto.")
+]
 SEED = Option(min=0, max=2**64 - 1, metavar="N", help="Seed of everything random.")
 Seed = Annotated[int, SEED]
 Out = Annotated[
@@ -70,6 +77,10 @@ def shape(text: str) -> list[int]:
     if len(sizes) != 3:
         raise _core.InputError(f"--shape takes three sizes, M,N,K, not '{text}'")
     return sizes
+
+
+def levels(text: str) -> list[_core.Contention]:
+    return [_core.parse_contention(word) for word in words(text)]
 
 
 def placement(device: str, threads: str, kernel: str) -> _core.Placement:

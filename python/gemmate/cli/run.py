@@ -3,6 +3,7 @@
     with start_run("matmul", config, out=out, json=json, timeout=timeout) as run:
         with run.together():
             ...  # whatever may fail on some ranks only: parsing, opening files
+        run.start_measuring(placement)
         outcome = _core.matmul(run.job, ...)
         run.result.update(ranks=outcome.ranks, metrics={...})
         run.say("a summary")
@@ -23,8 +24,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from gemmate import results
-from gemmate._core import CommError, InputError, Job, RunError, TrainRequest
-from gemmate.cli import failure, folder, signals
+from gemmate._core import CommError, Contention, InputError, Job, Placement, RunError, TrainRequest
+from gemmate.cli import failure, folder, options, signals
+from gemmate.cli.measuring import Measuring
 from gemmate.files import replacing
 
 _SIGNALLED = "ended by "
@@ -51,6 +53,8 @@ class Run:
         self._print_json = print_json
         self._folder: Path | None = None
         self._log: Path | None = None
+        self._measuring: Measuring | None = None
+        self._levels: list[Contention] = []
         self._result_lock = threading.RLock()
         self._ended = False
         self._defers_signals = False
@@ -93,6 +97,12 @@ class Run:
         """Collective: rank 0's text, which must be valid Unicode."""
         return self.job.all_gather(text if self.leads else "")[0]
 
+    def start_measuring(self, placement: Placement) -> Measuring:
+        """Collective. Samples the devices and obeys `contend` and `profile` until the end."""
+        self._measuring = Measuring(self.job, self.folder, self.result, self.say)
+        self._measuring.start(placement, self._levels, bool(self.result["config"].get("profile")))
+        return self._measuring
+
     def defer_signals(self) -> None:
         """From now on, signals become requests that `poll` hands out, and do not end the run."""
         self._defers_signals = True
@@ -131,6 +141,8 @@ class Run:
     def _open_folder(self, out: Path | None, continues: Path | None) -> None:
         self.job.share_input_error("")  # hears of ranks whose arguments did not parse
         with self.together():
+            self._levels = options.levels(self.result["config"].get("contend", "none"))
+        with self.together():
             if self.leads:
                 self._folder = folder.claim(self.result["command"], out, continues)
                 self._write(self.result)
@@ -165,10 +177,15 @@ class Run:
             return
         self.result.update(status="failed", error=cause)
         failure.announce(cause)
+        if self._measuring:
+            with suppress(OSError):
+                self._measuring.abandon()
         with suppress(OSError):
             self._publish()
 
     def _finish(self) -> None:
+        if self._measuring:
+            self._measuring.finish()
         if self.result["status"] == "running":
             self.result["status"] = "ok"
         if self.leads:

@@ -110,6 +110,8 @@ def train(
     resume: Annotated[
         Path | None, Option(metavar="DIR", help="Go on from the checkpoint of this run.")
     ] = None,
+    contend: options.Contend = "none",
+    profile: options.Profile = False,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
     out: options.Out = None,
     json: options.Json = False,

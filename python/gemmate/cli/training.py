@@ -68,6 +68,7 @@ class Training:
         if start:
             remove_leftovers(run.folder / checkpoint.FILE_NAME)
             run.say(f"Resuming after step {start.step:,}")
+        run.start_measuring(self.config.placement)
         run.defer_signals()
         run.log("training")
         with progress_display(run) as show:

@@ -116,6 +116,8 @@ def gemm(
     threads: Annotated[
         int, Option(min=0, max=1024, metavar="N", help="CPU threads; 0 takes all cores.")
     ] = 0,
+    contend: options.Contend = "none",
+    profile: options.Profile = False,
     out: options.Out = None,
     json: options.Json = False,
 ) -> None:
@@ -138,6 +140,7 @@ def gemm(
             cases.append(case)
             run.say(_case_table(case))
 
+        run.start_measuring(options.placement(device, str(threads), "auto"))
         info = _core.bench_gemm(settings, report)
         run.result["environment"]["device"] = info
         ratios = run.result["metrics"]["ratios"] = _ratios(cases)

@@ -63,6 +63,8 @@ def scaling(
     samples: Annotated[
         int, Option(min=1, max=10**6, metavar="N", help="Timings for each median.")
     ] = 5,
+    contend: options.Contend = "none",
+    profile: options.Profile = False,
     timeout: options.Timeout = options.DEFAULT_TIMEOUT_S,
     out: options.Out = None,
     json: options.Json = False,
@@ -76,6 +78,8 @@ def scaling(
             settings.shape = options.shape(shape)
         settings.precision = _core.Precision[precision]
         settings.most_threads, settings.samples = threads, samples
+        # Each rank may come to use any core, so the load lies on all of them.
+        run.start_measuring(options.placement("cpu", str(_core.usable_cores()), "auto"))
         result = _core.bench_scaling(
             run.job, settings, lambda done: run.say(f"round {done} of {samples}")
         )
