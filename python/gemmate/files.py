@@ -1,13 +1,16 @@
-"""Writing files so that a crash leaves the old one or the new one, never a part."""
+"""Writing files safely: a crash leaves no part of one, and a cell of CSV is never a formula."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 _SUFFIX = ".partial"
+_FORMULA = re.compile(r"(?![+-]?[\d.]*$)[=+\-@\t\r]")
 
 
 def _sync(path: Path) -> None:
@@ -33,3 +36,8 @@ def remove_leftovers(path: Path) -> None:
     """Removes what a process left that was killed while it was replacing `path`."""
     for leftover in path.parent.glob(f".{path.name}.*{_SUFFIX}"):
         shutil.rmtree(leftover, ignore_errors=True)
+
+
+def spreadsheet_text(cell: Any) -> Any:
+    """Keeps a spreadsheet from running text as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell

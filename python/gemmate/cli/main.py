@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import gemmate
-from gemmate.cli import bench, data, doctor, failure, launch, matmul, predict, train
+from gemmate.cli import bench, data, doctor, failure, launch, matmul, predict, report, train
 
 # Typer does not export the parent of its parsing errors under one name in all versions.
 UsageError: Any = typer.BadParameter.__base__
@@ -21,6 +21,7 @@ app.command(context_settings={"allow_interspersed_args": False})(launch.launch)
 app.add_typer(data.app, name="data")
 app.command()(matmul.matmul)
 app.add_typer(bench.app, name="bench")
+app.command()(report.report)
 
 
 def _print_version(wanted: bool) -> None:

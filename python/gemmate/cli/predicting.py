@@ -1,7 +1,6 @@
 """One run of `gemmate predict`."""
 
 import csv
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,7 @@ from gemmate.cli.run import Run
 from gemmate.data import samples
 from gemmate.data.inputs import read_inputs
 from gemmate.data.schema import Dialect, Schema
-from gemmate.files import replacing
-
-_FORMULA = re.compile(r"(?![+-]?[\d.]*$)[=+\-@\t\r]")
-
-
-def _as_text(cell: Any) -> Any:
-    """Keeps a spreadsheet from running a label as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+from gemmate.files import replacing, spreadsheet_text
 
 
 def _write(
@@ -45,7 +37,7 @@ def _write(
         with partial.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(header)
-            writer.writerows(map(_as_text, row) for row in zip(*columns, strict=True))
+            writer.writerows(map(spreadsheet_text, row) for row in zip(*columns, strict=True))
 
 
 def _score(predicted: NDArray[Any], truth: NDArray[Any] | None, schema: Schema) -> dict[str, float]:

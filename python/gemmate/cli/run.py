@@ -42,6 +42,7 @@ class Run:
         self.result: dict[str, Any] = {
             "format": results.FORMAT,
             "command": command,
+            "arguments": sys.argv[1:],
             "status": "running",
             "error": None,
             "started": _now(),

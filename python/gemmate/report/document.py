@@ -1,0 +1,165 @@
+"""What a report says, as plain data. Other files fill it in, draw it and write it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gemmate.report import units
+from gemmate.report.units import Unit
+
+Verdict = Literal["faster", "slower", "within spread", ""]
+
+
+@dataclass
+class Headline:
+    figure: str
+    meaning: str
+    verdict: Verdict = ""
+
+
+class Table:
+    """Columns that hold nothing are left out. A `detail` table is too long for a summary."""
+
+    def __init__(
+        self,
+        name: str,
+        title: str,
+        columns: dict[str, Unit],
+        rows: Iterable[Sequence[Any]],
+        *,
+        detail: bool = False,
+    ) -> None:
+        self.name, self.title, self.detail = name, title, detail
+        found = [dict(zip(columns, row, strict=True)) for row in rows]
+        self.columns = {
+            column: unit
+            for column, unit in columns.items()
+            if any(row[column] not in (None, "") for row in found)
+        }
+        self.rows = [[row[column] for column in self.columns] for row in found]
+        self.shown = [
+            [
+                "-" if value in (None, "") else units.visible(unit.show(value))
+                for unit, value in zip(self.columns.values(), row, strict=True)
+            ]
+            for row in self.rows
+        ]
+
+
+@dataclass
+class Axis:
+    label: str
+    log: bool = False
+    show: Callable[[float], str] = units.tick
+    ticks: dict[float, str] | None = None
+    limits: tuple[float | None, float | None] = (None, None)
+
+
+def _floats(values: Iterable[float | None]) -> list[float]:
+    return [float("nan" if value is None else value) for value in values]
+
+
+@dataclass
+class Line:
+    """Lines with the same `style` share a colour and a marker. Peers are grey and dashed."""
+
+    label: str
+    x: Sequence[float | None]
+    y: Sequence[float | None]
+    style: int = 0
+    look: Literal["joined", "points", "steps", "guide"] = "joined"
+    peer: bool = False
+    low: Sequence[float | None] = ()
+    high: Sequence[float | None] = ()
+
+    def __post_init__(self) -> None:
+        self.x, self.y, self.low, self.high = map(_floats, (self.x, self.y, self.low, self.high))
+
+
+@dataclass
+class Chart:
+    name: str
+    title: str
+    caption: str
+
+
+@dataclass
+class LineChart(Chart):
+    x: Axis
+    y: Axis
+    lines: list[Line]
+
+
+@dataclass
+class Speedup:
+    """gemmate's speed over a peer's, and the range that the two sides' quartiles allow."""
+
+    label: str
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return "faster" if self.low > 1 else "slower" if self.high < 1 else "within spread"
+
+
+@dataclass
+class SpeedupChart(Chart):
+    bars: list[Speedup]
+
+
+@dataclass
+class StackChart(Chart):
+    """A bar for each label, made of the parts' values at its index."""
+
+    axis: Axis
+    labels: list[str]
+    parts: dict[str, list[float]]
+
+    def __post_init__(self) -> None:
+        self.parts = {name: _floats(values) for name, values in self.parts.items()}
+
+
+@dataclass
+class Skip:
+    what: str
+    reason: str
+    where: str = ""
+
+
+@dataclass
+class Section:
+    title: str
+    intro: str = ""
+    headlines: list[Headline] = field(default_factory=list)
+    charts: list[Chart] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    hardware: list[str]
+    commands: list[str]
+    problems: list[str]
+    sections: list[Section]
+
+    @property
+    def headlines(self) -> list[Headline]:
+        return [headline for section in self.sections for headline in section.headlines]
+
+    @property
+    def charts(self) -> list[Chart]:
+        return [chart for section in self.sections for chart in section.charts]
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for section in self.sections for table in section.tables]
+
+
+def joined(*parts: object) -> str:
+    """A label from those parts that are there."""
+    return ", ".join(str(part) for part in parts if part)

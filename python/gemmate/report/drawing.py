@@ -1,0 +1,203 @@
+"""Draws a chart with Matplotlib, as PNG and SVG."""
+
+import io
+import math
+import textwrap
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis as Ruler
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from gemmate.report import units
+from gemmate.report.document import Axis, Chart, Line, LineChart, SpeedupChart, StackChart
+
+# Okabe and Ito's colours for colour-blind readers, without yellow, then two of Paul Tol's. No line
+# relies on colour alone: each has its own marker, and each part of a bar its own hatching.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#332288", "#999933")
+_GREYS = ("#111111", "#666666", "#999999")
+_MARKERS = "os^DvPX<>*h"
+_PEER_MARKERS = "x+1"
+_HATCHES = ("", "///", "...", "\\\\\\", "xx", "---", "oo")
+_VERDICTS = {
+    "faster": ("#0072b2", ""),
+    "slower": ("#d55e00", "////"),
+    "within spread": ("#bbb", ""),
+}
+
+_WIDTH_INCHES = 5.8
+_WIDTH_LETTERS = 64
+_MOST_MARKERS = 32
+
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # dollar signs in names stay dollar signs
+    "svg.fonttype": "none",
+    "svg.hashsalt": "gemmate",
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.axisbelow": True,
+    "grid.color": "#e6e6e6",
+    "hatch.linewidth": 0.6,
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+}
+
+Legend = list[tuple[Any, str]]
+
+
+@dataclass
+class Picture:
+    png: bytes
+    svg: bytes
+
+
+def _wrapped(text: str, width: int, lines: int = 3) -> str:
+    return textwrap.fill(units.visible(text), width, max_lines=lines, placeholder="…")
+
+
+def _finish_ruler(ruler: Ruler, axis: Axis) -> None:
+    ruler.set_label_text(units.visible(axis.label))
+    ruler.set_minor_locator(NullLocator())
+    ruler.set_major_formatter(FuncFormatter(lambda value, _: axis.show(value)))
+    if axis.ticks:
+        ruler.set_ticks(list(axis.ticks), [units.visible(text) for text in axis.ticks.values()])
+    elif axis.log:
+        low, high = ruler.get_view_interval()
+        decades = math.log10(high / low)
+        steps = (1,) if decades > 2.5 else (1, 2, 5) if decades > 0.9 else (1, 1.5, 2, 3, 5, 7)
+        ruler.set_major_locator(LogLocator(subs=steps, numticks=9))
+
+
+def _plot(axes: Axes, line: Line) -> Any:
+    colours, markers = (_GREYS, _PEER_MARKERS) if line.peer else (_COLOURS, _MARKERS)
+    colour = colours[line.style % len(colours)]
+    x, y = np.array(line.x), np.array(line.y)
+    if line.look == "guide":
+        return axes.plot(x, y, color=colour, linestyle=":", linewidth=1.5)[0]
+    if line.low and len(x) > _MOST_MARKERS:
+        axes.fill_between(x, np.array(line.low), np.array(line.high), color=colour, alpha=0.2, lw=0)
+    elif line.low:
+        axes.vlines(x, np.array(line.low), np.array(line.high), color=colour, linewidth=1)
+    every = 1 if len(x) <= _MOST_MARKERS or line.look == "points" else len(x) // 10
+    return axes.plot(
+        x,
+        y,
+        color=colour,
+        linestyle="none" if line.look == "points" else "--" if line.peer else "-",
+        linewidth=1.4,
+        drawstyle="steps-post" if line.look == "steps" else "default",
+        marker=markers[line.style % len(markers)],
+        markersize=6.5 if line.peer else 4.5,
+        markevery=(line.style * every // 4 % every, every),
+        zorder=3 if line.peer else 2,
+    )[0]
+
+
+def _draw_lines(axes: Axes, chart: LineChart) -> Legend:
+    handles = [(_plot(axes, line), line.label) for line in chart.lines]
+    axes.set_xscale("log" if chart.x.log else "linear")
+    axes.set_yscale("log" if chart.y.log else "linear")
+    axes.set(xlim=chart.x.limits, ylim=chart.y.limits)
+    _finish_ruler(axes.xaxis, chart.x)
+    _finish_ruler(axes.yaxis, chart.y)
+    labels = (chart.x.ticks or {}).values()
+    if len(labels) * max(map(len, labels), default=0) > _WIDTH_LETTERS - 8:
+        for label in axes.get_xticklabels():
+            label.set(rotation=35, horizontalalignment="right", rotation_mode="anchor", fontsize=9)
+    axes.grid(True)
+    return [(handle, label) for handle, label in handles if label]
+
+
+def _label_bars(axes: Axes, labels: list[str]) -> None:
+    axes.set_yticks(range(len(labels)), [_wrapped(label, 30, 2) for label in labels], fontsize=9)
+    axes.set_ylim(len(labels) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(True, axis="x")
+
+
+def _draw_speedups(axes: Axes, chart: SpeedupChart) -> Legend:
+    for row, bar in enumerate(chart.bars):
+        colour, hatch = _VERDICTS[bar.verdict]
+        axes.barh(row, bar.ratio - 1, 0.62, 1, color=colour, hatch=hatch, edgecolor="white", lw=0)
+        axes.text(
+            1.02, row, units.ratio(bar.ratio), va="center", transform=axes.get_yaxis_transform()
+        )
+    lows, highs = [bar.low for bar in chart.bars], [bar.high for bar in chart.bars]
+    axes.hlines(range(len(lows)), lows, highs, color="#111111", linewidth=1.2)
+    axes.axvline(1, color="#111111", linewidth=0.8)
+    axes.set_xscale("log")
+    axes.set_xlim(min(*lows, 0.75) / 1.1, max(*highs, 1.4) * 1.1)
+    show = lambda value: units.tick(value) + units.TIMES  # noqa: E731
+    _finish_ruler(axes.xaxis, Axis("gemmate's speed over the peer's", log=True, show=show))
+    _label_bars(axes, [bar.label for bar in chart.bars])
+    return [
+        (Patch(facecolor=colour, hatch=hatch, edgecolor="white", linewidth=0), verdict)
+        for verdict, (colour, hatch) in _VERDICTS.items()
+        if any(bar.verdict == verdict for bar in chart.bars)
+    ]
+
+
+def _draw_stacks(axes: Axes, chart: StackChart) -> Legend:
+    legend = []
+    left = np.zeros(len(chart.labels))
+    for index, (name, values) in enumerate(chart.parts.items()):
+        look: dict[str, Any] = {
+            "color": _COLOURS[index % len(_COLOURS)],
+            "hatch": _HATCHES[index % len(_HATCHES)],
+        }
+        bars = axes.barh(range(len(left)), values, 0.62, left, edgecolor="white", lw=0, **look)
+        legend.append((bars, name))
+        left = left + np.nan_to_num(values)
+    _finish_ruler(axes.xaxis, chart.axis)
+    axes.locator_params(axis="x", nbins=4)
+    _label_bars(axes, chart.labels)
+    return legend
+
+
+def _add_legend(figure: Figure, entries: Legend) -> float:
+    """Below the plot, where it hides nothing. Returns its height in inches."""
+    if not entries:
+        return 0
+    labels = [_wrapped(label, _WIDTH_LETTERS, 2) for _, label in entries]
+    columns = max(1, min(len(labels), 4, (_WIDTH_LETTERS + 8) // (max(map(len, labels)) + 8)))
+    handles = [handle for handle, _ in entries]
+    legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # given at once, one that starts with _ would be left out
+    return 0.21 * math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
+
+
+def _figure(chart: Chart) -> Figure:
+    figure = Figure(layout="constrained")
+    axes = figure.add_subplot()
+    if isinstance(chart, LineChart):
+        legend, height = _draw_lines(axes, chart), 3.5
+    elif isinstance(chart, SpeedupChart):
+        legend, height = _draw_speedups(axes, chart), 1.3 + 0.34 * len(chart.bars)
+    else:
+        assert isinstance(chart, StackChart)
+        legend, height = _draw_stacks(axes, chart), 1.3 + 0.34 * len(chart.labels)
+    figure.suptitle(_wrapped(chart.title, 56), x=0.012, ha="left", fontsize=11, fontweight="bold")
+    figure.set_size_inches(_WIDTH_INCHES, height + _add_legend(figure, legend))
+    return figure
+
+
+def draw(chart: Chart) -> Picture:
+    png, svg = io.BytesIO(), io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        # The SVG keeps such letters as text, for the browser's fonts.
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = _figure(chart)
+        figure.savefig(png, format="png", dpi=150, pil_kwargs={"compress_level": 3})
+        figure.set_layout_engine(None)  # laying out takes as long as drawing
+        figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return Picture(png.getvalue(), svg.getvalue())

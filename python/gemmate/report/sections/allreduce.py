@@ -1,0 +1,289 @@
+"""A collective's bandwidth, latency and slowdown against size, for each route and level."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from gemmate.report import units
+from gemmate.report.document import (
+    Axis,
+    Chart,
+    Headline,
+    Line,
+    LineChart,
+    Section,
+    Skip,
+    Speedup,
+    SpeedupChart,
+    Table,
+    joined,
+)
+from gemmate.report.sources import Result
+from gemmate.report.sweeps import IDLE, LEVELS, Point, Sweep
+from gemmate.report.timing import SPREAD_CAPTION, speedup, timing
+from gemmate.report.units import BANDWIDTH, BYTES, COUNT, RATIO, SECONDS, TEXT
+
+_SLOWDOWN = units.Unit(lambda value: f"{value:,.1f}{units.TIMES}")
+
+
+@dataclass
+class _Curve:
+    """A sweep's points in one placement, and those of the same sweep without load."""
+
+    sweep: Sweep
+    name: str
+    points: dict[int, Point]
+    idle: dict[int, Point]
+
+    @property
+    def load(self) -> str:
+        return "idle" if self.sweep.level == IDLE else f"{self.sweep.level} load"
+
+    @property
+    def slowdowns(self) -> dict[int, float]:
+        sizes = [size for size in self.points if size in self.idle]
+        return {size: self.points[size].seconds / self.idle[size].seconds for size in sizes}
+
+
+def _rank_of(level: str) -> int:
+    return LEVELS.index(level) if level in LEVELS else len(LEVELS)
+
+
+def _point(size: int, entry: dict[str, Any], bus_factor: float) -> Point:
+    seconds = entry.get("mean_s") or entry["median_s"]
+    p50, p99, algbw = entry.get("p50_s"), entry.get("p99_s"), size / seconds / 1e9
+    return Point(size, seconds, algbw, algbw * bus_factor, entry.get("wrong"), p50, p99, p50, p99)
+
+
+def _sweeps(result: Result, skipped: list[Skip]) -> list[Sweep]:
+    found: dict[tuple[str, str, str], Sweep] = {}
+    for case in result.each("cases"):
+        kind, size = joined(case["dtype"], case["op"]), case["bytes"]
+        bus_factor = case["busbw"] / case["algbw"] if case["algbw"] else 0
+        for entry in (case, *case.get("peers", ())):
+            name = joined(case["route"] if entry is case else entry["name"], result.label)
+            if entry.get("skipped"):
+                skipped.append(Skip(f"all-reduce: {name}", entry["skipped"]))
+            elif size:
+                new = Sweep(name, case["level"], kind, peer=entry is not case)
+                sweep = found.setdefault((name, case["level"], kind), new)
+                points = sweep.in_place if case["in_place"] else sweep.out_of_place
+                points.setdefault(size, _point(size, entry, bus_factor))
+    for entry in result.each("sweeps"):
+        if entry.get("skipped"):
+            what = joined(f"all-reduce: {entry['route']}", result.label)
+            skipped.append(Skip(what, entry["skipped"], entry["level"]))
+    return list(found.values())
+
+
+def _curves(sweeps: list[Sweep], in_place: bool) -> list[_Curve]:
+    def points(sweep: Sweep) -> dict[int, Point]:
+        return dict(sorted((sweep.in_place if in_place else sweep.out_of_place).items()))
+
+    kinds = len({sweep.kind for sweep in sweeps}) > 1
+    idle = {(sweep.name, sweep.kind): points(sweep) for sweep in sweeps if sweep.level == IDLE}
+    order = list(dict.fromkeys((sweep.name, sweep.kind) for sweep in sweeps))
+    return [
+        _Curve(
+            sweep,
+            joined(sweep.name, sweep.kind * kinds),
+            points(sweep),
+            {} if sweep.level == IDLE else idle.get((sweep.name, sweep.kind), {}),
+        )
+        for sweep in sorted(
+            sweeps,
+            key=lambda one: (one.peer, order.index((one.name, one.kind)), _rank_of(one.level)),
+        )
+        if points(sweep)
+    ]
+
+
+def _size_axis(curves: list[_Curve]) -> Axis:
+    sizes = [size for curve in curves for size in curve.points]
+    first, last = math.ceil(math.log2(min(sizes))), math.floor(math.log2(max(sizes)))
+    powers = range(last, first - 1, -max(1, math.ceil((last - first) / 5)))
+    ticks = [2.0**power for power in powers] if first < last else [min(sizes), max(sizes)]
+    return Axis("message size", log=True, ticks={size: units.size(size) for size in ticks})
+
+
+def _charts(
+    curves: list[_Curve], title: str, placement: str, key: Callable[[_Curve], tuple[str, int]]
+) -> list[Chart]:
+    """`key` gives a curve's label and style."""
+    # One rank's bus bandwidth is zero by definition.
+    on_bus = all(any(point.busbw for point in curve.points.values()) for curve in curves)
+    bandwidth, latency, slowdown = [], [], []
+    for curve in curves:
+        (label, style), peer = key(curve), curve.sweep.peer and key(curve)[0] == curve.name
+        sizes, points = list(curve.points), curve.points.values()
+        rates = [point.busbw if on_bus else point.algbw for point in points]
+        bandwidth.append(Line(label, sizes, rates, style, peer=peer))
+        line = Line(label, sizes, [point.seconds for point in points], style, peer=peer)
+        if any(point.low_s for point in points):
+            line.low = [point.low_s or math.nan for point in points]
+            line.high = [point.high_s or math.nan for point in points]
+        latency.append(line)
+        if ratios := curve.slowdowns:
+            slowdown.append(Line(label, list(ratios), list(ratios.values()), style, peer=peer))
+
+    said = f"{placement.capitalize()}."
+    whiskers = ""
+    if any(point.p99_s for curve in curves for point in curve.points.values()):
+        whiskers = " Points are means; whiskers run from the median to the 99th percentile."
+    elif any(line.low for line in latency):
+        whiskers = " Points are medians of the repeats, and whiskers span them."
+    rate = Axis(f"{'bus' if on_bus else 'algorithm'} bandwidth (GB/s)", limits=(0, None))
+    time = Axis("time", log=True, show=lambda value: units.duration(value, units.tick))
+    slower = Axis(f"time over the idle time ({units.TIMES})", log=True)
+    if slowdown:
+        ends = [min(min(curve.points) for curve in curves), max(max(c.points) for c in curves)]
+        slowdown.append(Line("as fast as idle", ends, [1, 1], look="guide", peer=True))
+    return [
+        LineChart(
+            f"{name.lower()}-{title}", f"{name}, {title}", caption, _size_axis(curves), y, lines
+        )
+        for name, caption, y, lines in (
+            ("Slowdown", said, slower, slowdown),
+            ("Bandwidth", said, rate, bandwidth),
+            ("Latency", said + whiskers, time, latency),
+        )
+        if lines
+    ]
+
+
+def _all_charts(curves: list[_Curve], placement: str) -> list[Chart]:
+    """The routes side by side, idle and under the most load; then each one's levels."""
+    names = list(dict.fromkeys(curve.name for curve in curves))
+    peers = list(dict.fromkeys(curve.name for curve in curves if curve.sweep.peer))
+    levels = sorted({curve.sweep.level for curve in curves}, key=_rank_of)
+
+    def by_name(curve: _Curve) -> tuple[str, int]:
+        return curve.name, (peers if curve.sweep.peer else names).index(curve.name)
+
+    def by_level(curve: _Curve) -> tuple[str, int]:
+        return curve.load, levels.index(curve.sweep.level)
+
+    charts, drawn = [], []
+    for name in names:
+        own = [curve for curve in curves if curve.name == name and not curve.sweep.peer]
+        if len(own) > 1:
+            charts += _charts(own, name, placement, by_level)
+            drawn += own
+    for level in reversed(levels):
+        beside = [curve for curve in curves if curve.sweep.level == level]
+        compared = len(beside) > 1 and level in (levels[0], levels[-1])
+        if compared or any(curve not in drawn and not curve.sweep.peer for curve in beside):
+            charts[:0] = _charts(beside, beside[0].load, placement, by_name)
+    return charts
+
+
+def _summary(curves: list[_Curve], placement: str) -> Table:
+    size = max(set.intersection(*(set(curve.points) for curve in curves)), default=None)
+    rows = []
+    for curve in curves:
+        last, ratios = curve.points[size or max(curve.points)], curve.slowdowns
+        rows.append(
+            [
+                *(curve.name, curve.load, last.bytes, last.seconds, last.busbw),
+                ratios.get(last.bytes),
+                geometric_mean(ratios.values()) if ratios else None,
+                max(ratios.values(), default=None),
+            ]
+        )
+    columns = {"sweep": TEXT, "load": TEXT, "size": BYTES, "time": SECONDS}
+    columns |= {"bus bandwidth": BANDWIDTH, "slowdown": _SLOWDOWN}
+    columns |= {"all sizes: geometric mean": RATIO, "all sizes: worst": RATIO}
+    return Table("allreduce", f"The largest messages, {placement}", columns, rows)
+
+
+def _every_point(sweeps: list[Sweep]) -> Table:
+    rows = [
+        [
+            *(curve.sweep.name, curve.sweep.kind, curve.load, placement, size, point.seconds),
+            *(point.p50_s, point.p99_s, point.algbw, point.busbw, ratios.get(size), point.wrong),
+        ]
+        for placement in ("out of place", "in place")
+        for curve in _curves(sweeps, placement == "in place")
+        for ratios in [curve.slowdowns]
+        for size, point in curve.points.items()
+    ]
+    columns = {"sweep": TEXT, "kind": TEXT, "load": TEXT, "placement": TEXT, "size": BYTES}
+    columns |= {"time": SECONDS, "p50": SECONDS, "p99": SECONDS, "algorithm bandwidth": BANDWIDTH}
+    columns |= {"bus bandwidth": BANDWIDTH, "slowdown": RATIO, "wrong": COUNT}
+    return Table("allreduce-sizes", "Every size", columns, rows, detail=True)
+
+
+def _headlines(curves: list[_Curve], placement: str) -> list[Headline]:
+    """For one route, every level. For several, the highest."""
+    ours = [curve for curve in curves if not curve.sweep.peer]
+    alone = len({curve.name for curve in ours}) == 1
+    most = max(_rank_of(curve.sweep.level) for curve in ours)
+    found = []
+    for curve in ours:
+        if not alone and _rank_of(curve.sweep.level) != most:
+            continue
+        size = max(curve.slowdowns or curve.points)
+        where = joined(f"at {units.size(size)}", placement, not alone and curve.name)
+        point = curve.points[size]
+        if curve.slowdowns:
+            meaning = f"the idle time under {curve.load}, {where}"
+            found.append(Headline(_SLOWDOWN.show(curve.slowdowns[size]), meaning))
+        else:
+            meaning = f"{'bus' if point.busbw else 'algorithm'} bandwidth, {curve.load}, {where}"
+            found.append(Headline(BANDWIDTH.show(point.busbw or point.algbw), meaning))
+    return found
+
+
+def _beside_peers(result: Result, in_place: bool, made: Section) -> None:
+    """At the least load that was measured."""
+    cases = [case for case in result.each("cases") if case["in_place"] == in_place]
+    level = min((case["level"] for case in cases), key=_rank_of, default=IDLE)
+    duels: dict[str, dict[int, Speedup]] = {}
+    for case in cases:
+        for peer in case.get("peers", ()) if case["level"] == level else ():
+            if (ours := timing(case)) and (theirs := timing(peer)):
+                name = joined(f"{case['route']} over {peer['name']}", result.label)
+                bar = speedup(units.size(case["bytes"]), ours, theirs)
+                duels.setdefault(name, {})[case["bytes"]] = bar
+    for name, bars in duels.items():
+        sizes = sorted(bars)
+        last, least = bars[sizes[-1]], min(bars.values(), key=lambda bar: bar.ratio)
+        meaning = (
+            f"all-reduce, {name}, at {last.label}. "
+            f"The least is {units.ratio(least.ratio)}, at {least.label}"
+        )
+        made.headlines.append(Headline(units.ratio(last.ratio), meaning, last.verdict))
+        some = sizes[:: -math.ceil(len(sizes) / 8)]
+        shown = [bars[size] for size in sizes if size in some or bars[size] is least]
+        caption = f"Of the medians, at load level {level}. {SPREAD_CAPTION}"
+        made.charts.append(SpeedupChart(f"allreduce-{name}", f"All-reduce, {name}", caption, shown))
+
+
+def section(results: list[Result], files: list[Sweep], in_place: bool) -> Section:
+    made = Section("All-reduce" if results else "Collectives")
+    sweeps = [sweep for result in results for sweep in _sweeps(result, made.skipped)] + files
+    if not sweeps:
+        return made
+    if not _curves(sweeps, in_place):
+        in_place = not in_place
+    placement = "in place" if in_place else "out of place"
+    curves = _curves(sweeps, in_place)
+    made.intro = "Slowdown is the time beside a load, over the same route's time without one."
+    made.intro *= any(curve.slowdowns for curve in curves)
+    made.headlines += _headlines(curves, placement)
+    for result in results:
+        _beside_peers(result, in_place, made)
+    made.charts += _all_charts(curves, placement)
+    made.tables += [_summary(curves, placement), _every_point(sweeps)]
+    for sweep in sweeps:
+        name = joined(sweep.name, sweep.kind, sweep.level != IDLE and f"{sweep.level} load")
+        points = [*sweep.out_of_place.values(), *sweep.in_place.values()]
+        if wrong := sorted({point.bytes for point in points if point.wrong}):
+            made.problems.append(f"{name}: wrong values at {', '.join(map(units.size, wrong))}")
+        if not any(curve.sweep is sweep for curve in curves):
+            made.notes.append(f"{name} has no times {placement}; see the table of every size.")
+    for name in dict.fromkeys(c.name for c in curves if c.sweep.level != IDLE and not c.slowdowns):
+        made.notes.append(f"{name} has no idle sweep of the same sizes, so no slowdown is given.")
+    return made

@@ -1,0 +1,114 @@
+"""Utilisation, memory, power and clocks over time."""
+
+import numpy as np
+
+from gemmate._core import InputError
+from gemmate.report import sources, units, usage_log
+from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined
+from gemmate.report.sources import Result
+from gemmate.report.units import COUNT, NUMBER, TEXT
+from gemmate.report.usage_log import Trace, UsageLog
+
+_AXES = {
+    "utilization": ("Utilisation", "%"),
+    "memory": ("Memory in use", "MiB"),
+    "power": ("Power", "W"),
+    "clock": ("Clock", "MHz"),
+}
+_MOST_POINTS = 400
+_MOST_LINES = 8
+
+
+def _known(trace: Trace, quantity: str) -> tuple[np.ndarray, np.ndarray]:
+    values = np.array(trace.values.get(quantity, [np.nan] * len(trace.times)))
+    return np.array(trace.times)[np.isfinite(values)], values[np.isfinite(values)]
+
+
+def _line(label: str, style: int, trace: Trace, quantity: str) -> Line:
+    times, values = _known(trace, quantity)
+    if len(times) <= _MOST_POINTS:
+        return Line(label, times.tolist(), values.tolist(), style)
+    middles = [part.mean() for part in np.array_split(times, _MOST_POINTS)]
+    parts = np.array_split(values, _MOST_POINTS)
+    low, mean, high = ([of(part) for part in parts] for of in (np.min, np.mean, np.max))
+    return Line(label, middles, mean, style, low=low, high=high)
+
+
+def _charts(logs: list[UsageLog], title: str, named: bool) -> list[LineChart]:
+    traces = [
+        (joined(log.name * named, device), trace)
+        for log in logs
+        for device, trace in log.devices.items()
+    ]
+    charts = []
+    for quantity, (words, unit) in _AXES.items():
+        lines = [
+            _line(label, style, trace, quantity) for style, (label, trace) in enumerate(traces)
+        ]
+        lines = [line for line in lines if len(line.x) > 1]
+        banded = "Lines are means, and bands span the samples." * any(line.low for line in lines)
+        x = Axis("time (s)" if logs[0].timed else "sample", limits=(0, None))
+        most = max((max(line.high or line.y) for line in lines), default=0)
+        top = max(most, 100 if unit == "%" else 1) * 1.05
+        y = Axis(f"{words.lower()} ({unit})", limits=(-0.02 * top, top))
+        if lines:
+            heading = joined(f"{words} over time", title)
+            charts.append(LineChart(f"{quantity}-over-time", heading, banded, x, y, lines))
+    return charts
+
+
+def _row(log: UsageLog, device: str, trace: Trace) -> list[object]:
+    busy, memory, power, clock = (_known(trace, quantity)[1] for quantity in _AXES)
+    means = [float(values.mean()) if len(values) else None for values in (busy, power, clock)]
+    peaks = [float(values.max()) if len(values) else None for values in (busy, memory)]
+    return [log.name, device, len(trace.times), means[0], *peaks, *means[1:]]
+
+
+def _of_runs(results: list[Result], problems: list[str]) -> list[UsageLog]:
+    logs = []
+    for result in results:
+        for name in result.data.get("utilization_files") or []:
+            try:
+                path = result.beside(name)
+                log = usage_log.read(path, sources.read_text(path))
+            except InputError as error:
+                problems.append(str(error))
+                continue
+            if log:
+                log.name = joined(result.label, result.stage)
+                logs.append(log)
+    return logs
+
+
+def section(results: list[Result], files: list[UsageLog]) -> Section:
+    made = Section("Utilisation")
+    logs = [*_of_runs(results, made.problems), *files]
+    made.notes += [note for log in logs for note in log.notes]
+    percent = units.Unit("{:.0f}%".format, "%")
+    columns = {
+        "run": TEXT,
+        "device": TEXT,
+        "samples": COUNT,
+        "mean utilisation": percent,
+        "peak utilisation": percent,
+        "peak memory": units.Unit("{:,.0f} MiB".format, "MiB"),
+        "mean power": units.Unit(lambda value: f"{NUMBER.show(value)} W", "W"),
+        "mean clock": units.Unit("{:,.0f} MHz".format, "MHz"),
+    }
+    rows = [_row(log, device, trace) for log in logs for device, trace in log.devices.items()]
+    made.tables.append(Table("utilization-summary", "Utilisation", columns, rows))
+
+    together = sum(len(log.devices) for log in logs) <= _MOST_LINES
+    if together and len({log.timed for log in logs}) == 1:
+        made.charts += _charts(logs, "", named=len(logs) > 1)
+    else:
+        made.charts += [chart for log in logs for chart in _charts([log], log.name, named=False)]
+    for log in files:
+        busy = [
+            value for trace in log.devices.values() for value in _known(trace, "utilization")[1]
+        ]
+        if busy:
+            devices = units.counted(len(log.devices), "device")
+            meaning = f"mean utilisation of {devices} in {log.name}"
+            made.headlines.append(Headline(percent.show(np.mean(busy)), meaning))
+    return made

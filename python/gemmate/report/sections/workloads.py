@@ -1,0 +1,109 @@
+"""Training, predictions and distributed products: a row for each run."""
+
+import numpy as np
+
+from gemmate.report import units
+from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined
+from gemmate.report.sources import Result
+from gemmate.report.timing import timing
+from gemmate.report.units import COUNT, ERROR, FLOPS, NUMBER, RATIO, SECONDS, SPREAD, TEXT
+
+_ACCURACY = units.Unit("{:.2%}".format, "fraction")
+_MOST_POINTS = 300
+
+
+def _over_first(rates: list[float | None]) -> list[float | None]:
+    first = rates[0] if len(rates) > 1 else None
+    return [rate / first if rate and first else None for rate in rates]
+
+
+def _loss_line(result: Result, style: int) -> Line:
+    history = result.part("loss_history")
+    values = np.array(history["values"], dtype=float)
+    steps = history["first_step"] + history["steps_per_point"] * np.arange(len(values))
+    if len(values) <= _MOST_POINTS:
+        return Line(result.label, steps.tolist(), values.tolist(), style)
+    parts = np.array_split(values, _MOST_POINTS)
+    middles = [part.mean() for part in np.array_split(steps, _MOST_POINTS)]
+    low, mean, high = ([of(part) for part in parts] for of in (np.min, np.mean, np.max))
+    return Line(result.label, middles, mean, style, low=low, high=high)
+
+
+def _training_headlines(result: Result) -> list[Headline]:
+    metrics, found = result.part("metrics"), []
+    if metrics.get("test_accuracy") is not None:
+        meaning = f"test accuracy, on {metrics['test_samples']:,} samples"
+        found.append((_ACCURACY.show(metrics["test_accuracy"]), meaning))
+    if metrics.get("test_rmse") is not None:
+        found.append((units.number(metrics["test_rmse"]), "RMS error on the test samples"))
+    if metrics.get("samples_per_s"):
+        step = units.duration(metrics["step_us"] * 1e-6)
+        found.append((f"{metrics['samples_per_s']:,.0f}", f"samples/s in training, {step} a step"))
+    return [Headline(figure, joined(meaning, result.label)) for figure, meaning in found]
+
+
+def training(results: list[Result]) -> Section:
+    made = Section("Training")
+    results = [result for result in results if result.part("metrics")]
+    rates = [result.part("metrics")["samples_per_s"] or None for result in results]
+    rows, lines = [], []
+    for result, rate, relative in zip(results, rates, _over_first(rates), strict=True):
+        config, metrics = result.part("config"), result.part("metrics")
+        hidden = ",".join(map(str, config["hidden"])) or "none"
+        rows.append(
+            [
+                *(result.label, hidden, config["batch"], config["precision"], metrics["steps"]),
+                *(rate and metrics["step_us"] * 1e-6, rate, relative, metrics["final_loss"]),
+                *(metrics["test_accuracy"], metrics.get("test_rmse")),
+            ]
+        )
+        made.headlines += _training_headlines(result)
+        if any(result.part("loss_history").get("values", ())):
+            lines.append(_loss_line(result, len(lines)))
+    columns = {"run": TEXT, "hidden": TEXT, "batch": COUNT, "precision": TEXT, "steps": COUNT}
+    columns |= {"step": SECONDS, "samples/s": COUNT, "over the first": RATIO, "final loss": NUMBER}
+    columns |= {"test accuracy": _ACCURACY, "test RMS error": NUMBER}
+    made.tables.append(Table("training", "Training", columns, rows))
+    if lines:
+        caption = "Lines are means, and bands span the steps." * any(line.low for line in lines)
+        x, y = Axis("step"), Axis("training loss", log=True)
+        made.charts.append(LineChart("loss", "Loss", caption, x, y, lines))
+    return made
+
+
+def predictions(results: list[Result]) -> Section:
+    made, rows = Section("Predictions"), []
+    for result in results:
+        if metrics := result.part("metrics"):
+            samples, accuracy = metrics["samples"], metrics.get("accuracy")
+            rows.append([result.label, samples, metrics["seconds"], accuracy, metrics.get("rmse")])
+            meaning = f"predictions in {units.duration(metrics['seconds'])}"
+            right = accuracy is not None and f"{accuracy:.2%} right"
+            made.headlines.append(Headline(f"{samples:,}", joined(meaning, right, result.label)))
+    columns = {"run": TEXT, "samples": COUNT, "time": SECONDS}
+    columns |= {"accuracy": _ACCURACY, "RMS error": NUMBER}
+    made.tables.append(Table("prediction", "Predictions", columns, rows))
+    return made
+
+
+def products(results: list[Result]) -> Section:
+    made, rows = Section("Distributed product", "Times include scatter and gather."), []
+    results = [result for result in results if result.part("metrics")]
+    rates = [(result.part("metrics")["gflops"] or 0) * 1e9 for result in results]
+    for result, rate, relative in zip(results, rates, _over_first(rates), strict=True):
+        config, metrics = result.part("config"), result.part("metrics")
+        shape = units.TIMES.join(map(str, config["shape"]))
+        time = timing({"median_s": metrics["seconds"], "samples_s": metrics["repeat_seconds"]})
+        rows.append(
+            [
+                *(result.label, shape, config["precision"], metrics["seconds"]),
+                *(time and time.spread, rate, relative, metrics["residual"]),
+            ]
+        )
+        ranks = units.counted(len(result.each("ranks")), "rank")
+        meaning = joined(f"a {shape} product in {config['precision']} on {ranks}", result.label)
+        made.headlines.append(Headline(units.flops(rate), meaning))
+    columns = {"run": TEXT, "shape": TEXT, "precision": TEXT, "time": SECONDS, "spread": SPREAD}
+    columns |= {"speed": FLOPS, "over the first": RATIO, "residual": ERROR}
+    made.tables.append(Table("matmul", "Distributed product", columns, rows))
+    return made

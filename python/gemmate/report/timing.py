@@ -1,0 +1,43 @@
+"""Medians, their spread, and speed-ups, from the raw samples of a benchmark."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean, quantiles
+from typing import Any
+
+from gemmate.report.document import Speedup
+
+SPREAD_CAPTION = "Whiskers span the quartiles of the samples."
+
+
+@dataclass
+class Timing:
+    median: float
+    low: float  # the first quartile
+    high: float
+    samples: int
+
+    @property
+    def spread(self) -> float | None:
+        """Half the range between the quartiles, over the median."""
+        return (self.high - self.low) / 2 / self.median if self.samples > 1 else None
+
+
+def timing(entry: dict[str, Any]) -> Timing | None:
+    """Of a case, kernel or peer. None if it did not run."""
+    if entry.get("skipped") or not entry.get("median_s"):
+        return None
+    median, samples = float(entry["median_s"]), entry.get("samples_s") or []
+    if len(samples) < 2:
+        return Timing(median, median, median, len(samples))
+    low, _, high = quantiles(samples, method="inclusive")
+    return Timing(median, min(low, median), max(high, median), len(samples))
+
+
+def speedup(label: str, ours: Timing, peer: Timing) -> Speedup:
+    return Speedup(label, peer.median / ours.median, peer.low / ours.high, peer.high / ours.low)
+
+
+def mean_speedup(label: str, each: Sequence[Speedup]) -> Speedup:
+    columns = zip(*((one.ratio, one.low, one.high) for one in each), strict=True)
+    return Speedup(label, *map(geometric_mean, columns))
