@@ -6,7 +6,7 @@ from itertools import count
 
 from gemmate._core import InputError
 from gemmate.report.document import Chart, Report, Section, Table
-from gemmate.report.sections import allreduce, gemm, ranks, scaling, setup, usage, workloads
+from gemmate.report.sections import allreduce, gemm, ranks, scaling, setup, stages, usage, workloads
 from gemmate.report.sources import Result, Sources
 
 # What a key that is missing, or of another type, leads to.
@@ -21,6 +21,7 @@ def _builders(sources: Sources, in_place: bool) -> list[tuple[tuple[str, ...], B
         (("train",), workloads.training),
         (("predict",), workloads.predictions),
         (("matmul",), workloads.products),
+        (stages.COMMANDS, stages.section),
         (("bench-gemm",), gemm.section),
         (("bench-scaling",), scaling.section),
         (("bench-allreduce",), lambda found: allreduce.section(found, sources.sweeps, in_place)),

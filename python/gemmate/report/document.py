@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from gemmate.report import units
 from gemmate.report.units import Unit
 
-Verdict = Literal["faster", "slower", "within spread", ""]
+Verdict = Literal["faster", "slower", "within spread", "mixed", ""]
 
 
 @dataclass
@@ -15,6 +17,15 @@ class Headline:
     figure: str
     meaning: str
     verdict: Verdict = ""
+    run: str = ""
+
+    @property
+    def judgement(self) -> str:
+        """In words that cannot be read as a part of the figure."""
+        ours = f"gemmate is {self.verdict}"
+        return {"faster": ours, "slower": ours, "mixed": "not faster in all"}.get(
+            self.verdict, self.verdict
+        )
 
 
 class Table:
@@ -55,7 +66,7 @@ class Axis:
     limits: tuple[float | None, float | None] = (None, None)
 
 
-def _floats(values: Iterable[float | None]) -> list[float]:
+def _floats(values: Iterable[Any]) -> list[float]:
     return [float("nan" if value is None else value) for value in values]
 
 
@@ -64,16 +75,26 @@ class Line:
     """Lines with the same `style` share a colour and a marker. Peers are grey and dashed."""
 
     label: str
-    x: Sequence[float | None]
-    y: Sequence[float | None]
+    x: Sequence[float]
+    y: Sequence[float]
     style: int = 0
     look: Literal["joined", "points", "steps", "guide"] = "joined"
     peer: bool = False
-    low: Sequence[float | None] = ()
-    high: Sequence[float | None] = ()
+    low: Sequence[float] = ()
+    high: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         self.x, self.y, self.low, self.high = map(_floats, (self.x, self.y, self.low, self.high))
+
+
+def thinned(line: Line, most: int) -> Line:
+    """At most so many means of neighbouring points, in a band that spans those points."""
+    if len(line.x) <= most:
+        return line
+    middles = [part.mean() for part in np.array_split(line.x, most)]
+    parts = np.array_split(line.y, most)
+    low, mean, high = ([of(part) for part in parts] for of in (np.min, np.mean, np.max))
+    return Line(line.label, middles, mean, line.style, low=low, high=high)
 
 
 @dataclass

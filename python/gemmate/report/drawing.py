@@ -136,8 +136,9 @@ def _draw_speedups(axes: Axes, chart: SpeedupChart) -> Legend:
     axes.axvline(1, color="#111111", linewidth=0.8)
     axes.set_xscale("log")
     axes.set_xlim(min(*lows, 0.75) / 1.1, max(*highs, 1.4) * 1.1)
-    show = lambda value: units.tick(value) + units.TIMES  # noqa: E731
-    _finish_ruler(axes.xaxis, Axis("gemmate's speed over the peer's", log=True, show=show))
+    _finish_ruler(
+        axes.xaxis, Axis("gemmate's speed over the peer's", log=True, show=units.ratio_tick)
+    )
     _label_bars(axes, [bar.label for bar in chart.bars])
     return [
         (Patch(facecolor=colour, hatch=hatch, edgecolor="white", linewidth=0), verdict)
@@ -168,11 +169,13 @@ def _add_legend(figure: Figure, entries: Legend) -> float:
     if not entries:
         return 0
     labels = [_wrapped(label, _WIDTH_LETTERS, 2) for _, label in entries]
-    columns = max(1, min(len(labels), 4, (_WIDTH_LETTERS + 8) // (max(map(len, labels)) + 8)))
-    handles = [handle for handle, _ in entries]
+    most = max(1, min(5, (_WIDTH_LETTERS + 14) // (max(map(len, labels)) + 8)))
+    columns = math.ceil(len(labels) / math.ceil(len(labels) / most))
+    order = sorted(range(len(labels)), key=lambda index: index % columns)  # to be read in rows
+    handles = [entries[index][0] for index in order]
     legend = figure.legend(handles, ["-"] * len(labels), loc="outside lower center", ncols=columns)
-    for text, label in zip(legend.get_texts(), labels, strict=True):
-        text.set_text(label)  # given at once, one that starts with _ would be left out
+    for text, index in zip(legend.get_texts(), order, strict=True):
+        text.set_text(labels[index])  # given at once, one that starts with _ would be left out
     return 0.21 * math.ceil(sum(label.count("\n") + 1 for label in labels) / columns)
 
 

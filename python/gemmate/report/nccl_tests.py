@@ -38,6 +38,7 @@ class _Table:
     in_place_only: bool = False
     rows: list[tuple[int, str, list[str]]] = field(default_factory=list)  # size, kind, figures
     out_of_bounds: int | None = None
+    jobs: int = 0  # several if mpirun started a program that was built without MPI
 
     def figure_names(self) -> list[str]:
         """The columns after the operation, up to the last that is used."""
@@ -71,19 +72,20 @@ def _tables(text: str) -> list[_Table]:
     tables = [_Table()]
     for line in _without_library_messages(_LABEL.sub("", _COLOUR.sub("", text))).splitlines():
         starts, rank, header = _STARTS.search(line), _RANK.search(line), _HEADER.match(line.strip())
-        if tables[-1].rows and (starts or rank or header):
+        if tables[-1].rows and tables[-1].jobs < 2 and (starts or rank or header):
             tables.append(_Table())
         table = tables[-1]
         if starts:
             table.program = starts[1] or table.program
         elif rank:
             table.devices.append(rank["name"].strip())
+            table.jobs += rank[0].split()[1:3] == ["Rank", "0"]
         elif header:
             table.header = line.strip().removeprefix("#").split()
         elif line.split() == ["#", "in-place"]:
             table.in_place_only = True
         elif footer := _FOOTER.search(line):
-            table.out_of_bounds = int(footer[1])
+            table.out_of_bounds = int(footer[1]) + (table.out_of_bounds or 0)
         elif (row := _ROW.match(line)) and (table.header or len(_leading_figures(row[4])) >= 8):
             operation = row[3] if row[3] != "none" else ""
             table.rows.append((int(row[1]), joined(row[2], operation), _leading_figures(row[4])))
@@ -147,6 +149,11 @@ def read(path: Path, text: str) -> Log:
         log.sweeps += sweeps.values()
 
         where = joined(path.name, part)
+        if table.jobs > 1:
+            log.problems.append(
+                f"{where} mixes {table.jobs} separate jobs, each with its own rank 0, and the "
+                "figures are medians over them; for one job, build the tests with MPI=1"
+            )
         if cut:
             log.problems.append(f"{where}: incomplete rows were left out: {', '.join(cut)}")
         if table.out_of_bounds:

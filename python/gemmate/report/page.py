@@ -22,8 +22,9 @@ def _each(tag: str, texts: Iterable[str], kind: str = "") -> str:
 
 def _headline(headline: Headline) -> str:
     return (
-        f'<li class="{headline.verdict}"><b>{_text(headline.figure)}</b> '
-        f"{_each('em', [headline.verdict])}{_each('p', [headline.meaning])}</li>"
+        f'<li class="{headline.verdict}">{_each("small", [headline.run])}'
+        f"<b>{_text(headline.figure)}</b>"
+        f"{_each('p', [headline.meaning])}{_each('em', [headline.judgement])}</li>"
     )
 
 

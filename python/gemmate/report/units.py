@@ -33,7 +33,11 @@ def _scaled(value: float, units: dict[str, float], show: Callable[[float], str])
 
 
 def duration(seconds: float, show: Callable[[float], str] = number) -> str:
-    return _scaled(seconds, {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}, show)
+    return _scaled(seconds, {"ns": 1e-9, "µs": 1e-6, "ms": 1e-3, "s": 1}, show) if seconds else "0"
+
+
+def duration_tick(seconds: float) -> str:
+    return duration(seconds, tick)
 
 
 def size(count: float) -> str:
@@ -51,6 +55,10 @@ def ratio(value: float) -> str:
 
 def tick(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:g}"
+
+
+def ratio_tick(value: float) -> str:
+    return tick(value) + TIMES
 
 
 def counted(count: int, noun: str) -> str:
@@ -73,6 +81,7 @@ SECONDS = Unit(duration, "s")
 BYTES = Unit(size, "B")
 FLOPS = Unit(flops, "FLOP/s")
 FRACTION = Unit("{:.1%}".format, "fraction")
+ACCURACY = Unit("{:.2%}".format, "fraction")
 SPREAD = Unit("±{:.1%}".format, "fraction")
 ERROR = Unit("{:.1e}".format)
 BANDWIDTH = Unit(lambda value: f"{number(value)} GB/s" if value else "0 GB/s", "GB/s")

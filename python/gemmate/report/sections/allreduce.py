@@ -103,7 +103,7 @@ def _curves(sweeps: list[Sweep], in_place: bool) -> list[_Curve]:
 def _size_axis(curves: list[_Curve]) -> Axis:
     sizes = [size for curve in curves for size in curve.points]
     first, last = math.ceil(math.log2(min(sizes))), math.floor(math.log2(max(sizes)))
-    powers = range(last, first - 1, -max(1, math.ceil((last - first) / 5)))
+    powers = range(last, first - 1, -max(1, math.ceil((last - first) / 6)))
     ticks = [2.0**power for power in powers] if first < last else [min(sizes), max(sizes)]
     return Axis("message size", log=True, ticks={size: units.size(size) for size in ticks})
 
@@ -135,7 +135,7 @@ def _charts(
     elif any(line.low for line in latency):
         whiskers = " Points are medians of the repeats, and whiskers span them."
     rate = Axis(f"{'bus' if on_bus else 'algorithm'} bandwidth (GB/s)", limits=(0, None))
-    time = Axis("time", log=True, show=lambda value: units.duration(value, units.tick))
+    time = Axis("time", log=True, show=units.duration_tick)
     slower = Axis(f"time over the idle time ({units.TIMES})", log=True)
     if slowdown:
         ends = [min(min(curve.points) for curve in curves), max(max(c.points) for c in curves)]

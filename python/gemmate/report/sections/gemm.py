@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import PurePath
 from typing import Any
 
 from gemmate.report import units
@@ -23,6 +24,8 @@ from gemmate.report.timing import SPREAD_CAPTION, Timing, mean_speedup, speedup,
 from gemmate.report.units import ERROR, FLOPS, RATIO, SECONDS, SPREAD, TEXT
 
 _ELEMENT_BYTES = {"f64": 8, "f32": 4, "tf32": 4, "bf16": 2, "f16": 2}
+
+_GPU_PEERS = {"cuda vendor": "cuBLASLt", "cuda cublas": "cuBLAS", "hip vendor": "hipBLAS"}
 
 Shape = tuple[int, int, int]
 
@@ -79,7 +82,7 @@ def _ladder(
     shapes = _in_order(one.shape for one in everything)
     cubes = sum(len(set(shape)) == 1 for shape in shapes)
     y, unit = _rate_axis(one.rate for one in everything)
-    lines = []
+    lines: list[Line] = []
     for order, (name, timed) in enumerate(series.items()):
         aside = 0.5 * (order + 0.5) / len(series) - 0.25
         for joins in (True, False):
@@ -90,7 +93,7 @@ def _ladder(
             label = "" if any(line.label == name for line in lines) else name
             xs = [x + aside * (not joins or cubes == 1) for x in at]
             rates = [one.rate_with_transfers if transfers else one.rate for one in at.values()]
-            ys = [rate and rate / unit for rate in rates]
+            ys = [rate / unit for rate in rates if rate]
             line = Line(label, xs, ys, styles[name], "joined" if joins else "points", timed[0].peer)
             if not transfers:
                 line.low = [one.work / one.time.high / unit for one in at.values()]
@@ -123,20 +126,22 @@ class _Sweep:
 
     def duels(self) -> list[tuple[_Timed, _Timed | None, Speedup | None]]:
         """What a user gets by default, beside the fastest peer."""
-        found = []
+        found: list[tuple[_Timed, _Timed | None, Speedup | None]] = []
         for shape in _in_order(one.shape for one in self.timed):
             ours = self.best(shape, lambda one: not one.peer)
             peer = self.best(shape, lambda one: one.peer)
-            if ours:
-                label = peer and f"{_shape_name(shape)}, over {peer.kernel}"
-                found.append((ours, peer, peer and speedup(str(label), ours.time, peer.time)))
+            if ours and peer:
+                label = f"{_shape_name(shape)}, over {peer.kernel}"
+                found.append((ours, peer, speedup(label, ours.time, peer.time)))
+            elif ours:
+                found.append((ours, None, None))
         return found
 
     def roofline(self) -> LineChart | None:
         metrics = self.result.part("metrics")
-        peak = (metrics.get("peak_flops") or {}).get(self.precision)
-        memory = metrics.get("memory_bytes_per_s")
-        if not (peak and memory):
+        measured = (metrics.get("peak_flops") or {}).get(self.precision)
+        peak = measured or max(one.rate for one in self.timed)
+        if not (memory := metrics.get("memory_bytes_per_s")):
             return None
 
         def intensity(one: _Timed) -> float:
@@ -154,15 +159,16 @@ class _Sweep:
         roof = [min(peak, memory * x) / unit for x in ends]
         lines.append(Line(label, ends, roof, look="guide", peer=True))
         caption = (
-            "A point for each kernel and shape, counting each matrix once. The roof is this "
-            "device's measured peak and memory bandwidth; operands in a cache can pass its slope."
+            "A point for each kernel and shape, counting each matrix once. The flat roof is "
+            f"{'the measured FMA peak' if measured else 'the best rate that any kernel reached'}. "
+            "The slope is a copy's bandwidth, which operands in a cache can pass."
         )
         x = Axis("arithmetic intensity (FLOP/byte)", log=True)
         return LineChart(f"roofline-{self.kind}", f"Roofline, {self.name}", caption, x, y, lines)
 
     def charts(self) -> list[Chart]:
         kernels = _by_kernel(self.timed)
-        caption = f"Operands lie on the device. Peers are grey. {SPREAD_CAPTION}"
+        caption = f"Operands lie on the device. Peers are black or grey. {SPREAD_CAPTION}"
         heading = Chart(f"ladder-{self.kind}", f"GEMM kernels, {self.name}", caption)
         charts: list[Chart | None] = [_ladder(heading, kernels, self.styles)]
         if copied := _by_kernel([one for one in self.timed if one.rate_with_transfers]):
@@ -180,18 +186,29 @@ class _Sweep:
         if not duels:
             return []
         top = max((ours for ours, _, _ in duels), key=lambda one: one.rate)
-        where = f"GEMM, {self.name}, at {_shape_name(top.shape)}, its best shape"
-        found = [Headline(units.flops(top.rate), where)]
+        where = f"GEMM in {self.kind}, at {_shape_name(top.shape)}, its best shape"
+        found = [Headline(units.flops(top.rate), where, run=self.result.label)]
         if bars := [bar for _, _, bar in duels if bar]:
             mean, least = mean_speedup("", bars), min(bars, key=lambda bar: bar.ratio)
-            meaning = f"GEMM, {self.name}, at {least.label}"
+            meaning = f"GEMM in {self.kind}, at {least.label}"
             if len(bars) > 1:
                 meaning = (
-                    f"GEMM, {self.name}, over the fastest peer: geometric mean of {len(bars)} "
+                    f"GEMM in {self.kind}, over the fastest peer: geometric mean of {len(bars)} "
                     f"shapes. The least is {units.ratio(least.ratio)}, at {least.label}"
                 )
-            found.append(Headline(units.ratio(mean.ratio), meaning, mean.verdict))
+            found.append(
+                Headline(units.ratio(mean.ratio), meaning, mean.verdict, self.result.label)
+            )
         return found
+
+
+def _name(result: Result, entry: dict[str, Any]) -> str:
+    """A peer's says which library it is: a CPU's "vendor" may be the slow reference BLAS."""
+    name, plan = str(entry["name"]), str(entry.get("plan"))
+    backend = (result.part("environment").get("device") or {}).get("backend")
+    if name == "vendor" and backend == "cpu" and plan.startswith("vendor: "):
+        return PurePath(plan.removeprefix("vendor: ")).name.partition(".so")[0]
+    return _GPU_PEERS.get(f"{backend} {name}", name)
 
 
 def _sweeps(result: Result, skipped: list[Skip]) -> list[_Sweep]:
@@ -203,7 +220,7 @@ def _sweeps(result: Result, skipped: list[Skip]) -> list[_Sweep]:
         kind = joined(case["precision"], case["layout"] != "nn" and case["layout"])
         sweep = found.setdefault(kind, _Sweep(result, case["precision"], kind, [], styles))
         for entry in case["kernels"]:
-            name, peer = str(entry["name"]), bool(entry["peer"])
+            name, peer = _name(result, entry), bool(entry["peer"])
             if name not in styles:
                 styles[name], counts[peer] = counts[peer], counts[peer] + 1
             if time := timing(entry):

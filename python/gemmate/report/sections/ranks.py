@@ -13,7 +13,7 @@ _MOST_BARS = 64
 
 
 def _time_axis() -> Axis:
-    return Axis("time", show=lambda value: units.duration(value, units.tick) if value else "0")
+    return Axis("time", show=units.duration_tick)
 
 
 def _shares(result: Result) -> LineChart:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gemmate.report import units
-from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Skip, Table, joined
+from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined
 from gemmate.report.sources import Result
 from gemmate.report.timing import SPREAD_CAPTION, timing
 from gemmate.report.units import COUNT, FRACTION, RATIO, SECONDS, SPREAD, TEXT
@@ -57,11 +57,7 @@ def section(results: list[Result]) -> Section:
         serials = {(fit["kind"], fit["workload"]): fit["serial_fraction"] for fit in fits}
         groups: dict[tuple[str, str], list[dict[str, Any]]] = {}
         for case in result.each("cases"):
-            if timing(case):
-                groups.setdefault((case["kind"], case["workload"]), []).append(case)
-            else:
-                what = joined(result.label, f"scaling over {case['kind']}")
-                made.skipped.append(Skip(what, case["skipped"], case["name"]))
+            groups.setdefault((case["kind"], case["workload"]), []).append(case)
         for (kind, workload), cases in groups.items():
             cases.sort(key=lambda case: case["workers"])
             label, serial = joined(workload, result.label), serials.get((kind, workload))

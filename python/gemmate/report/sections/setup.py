@@ -34,8 +34,8 @@ def _devices(result: Result) -> list[str]:
 
 
 def hardware(results: list[Result]) -> list[str]:
-    """A line for each run. A run with stages has each device once."""
-    lines = []
+    """A line for each set of devices, with the runs that used it."""
+    runs: dict[str, list[str]] = {}
     for top in (result for result in results if not result.stage):
         own = [top, *(one for one in results if one.stage and one.label == top.label)]
         devices = next(filter(None, map(_devices, own)), [])
@@ -45,8 +45,11 @@ def hardware(results: list[Result]) -> list[str]:
             environment.get("memory_bytes") and f"{environment['memory_bytes'] / 2**30:.0f} GiB",
         )
         described = "; ".join(filter(None, [" + ".join(devices), host and f"host with {host}"]))
-        lines.append(f"{described} ({top.label})" if top.label and described else described)
-    return list(filter(None, lines))
+        runs.setdefault(described, []).append(top.label)
+    named = len(runs) > 1
+    return [
+        f"{text} ({joined(*labels)})" if named else text for text, labels in runs.items() if text
+    ]
 
 
 def commands(results: list[Result]) -> list[str]:
@@ -68,6 +71,8 @@ def _endings(result: Result, read: set[str], made: Section) -> None:
         cause = result.data.get("error")
         ending = _ENDINGS.get(str(status), f"has the status {status}")
         made.problems.append(f"{result.name} {ending}{f': {cause}' if cause else ''}")
+    for part in result.each("skipped"):
+        made.skipped.append(Skip(f"{result.name}: {part['name']}", part["reason"]))
     for stage in result.each("stages"):
         name = joined(result.label, stage["name"])
         if stage.get("skipped"):

@@ -4,7 +4,7 @@ import numpy as np
 
 from gemmate._core import InputError
 from gemmate.report import sources, units, usage_log
-from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined
+from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined, thinned
 from gemmate.report.sources import Result
 from gemmate.report.units import COUNT, NUMBER, TEXT
 from gemmate.report.usage_log import Trace, UsageLog
@@ -26,12 +26,7 @@ def _known(trace: Trace, quantity: str) -> tuple[np.ndarray, np.ndarray]:
 
 def _line(label: str, style: int, trace: Trace, quantity: str) -> Line:
     times, values = _known(trace, quantity)
-    if len(times) <= _MOST_POINTS:
-        return Line(label, times.tolist(), values.tolist(), style)
-    middles = [part.mean() for part in np.array_split(times, _MOST_POINTS)]
-    parts = np.array_split(values, _MOST_POINTS)
-    low, mean, high = ([of(part) for part in parts] for of in (np.min, np.mean, np.max))
-    return Line(label, middles, mean, style, low=low, high=high)
+    return thinned(Line(label, times.tolist(), values.tolist(), style), _MOST_POINTS)
 
 
 def _charts(logs: list[UsageLog], title: str, named: bool) -> list[LineChart]:

@@ -1,15 +1,12 @@
 """Training, predictions and distributed products: a row for each run."""
 
-import numpy as np
-
 from gemmate.report import units
-from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined
+from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined, thinned
 from gemmate.report.sources import Result
 from gemmate.report.timing import timing
-from gemmate.report.units import COUNT, ERROR, FLOPS, NUMBER, RATIO, SECONDS, SPREAD, TEXT
+from gemmate.report.units import ACCURACY, COUNT, ERROR, FLOPS, NUMBER, RATIO, SECONDS, SPREAD, TEXT
 
-_ACCURACY = units.Unit("{:.2%}".format, "fraction")
-_MOST_POINTS = 300
+_MOST_POINTS = 120
 
 
 def _over_first(rates: list[float | None]) -> list[float | None]:
@@ -19,34 +16,29 @@ def _over_first(rates: list[float | None]) -> list[float | None]:
 
 def _loss_line(result: Result, style: int) -> Line:
     history = result.part("loss_history")
-    values = np.array(history["values"], dtype=float)
-    steps = history["first_step"] + history["steps_per_point"] * np.arange(len(values))
-    if len(values) <= _MOST_POINTS:
-        return Line(result.label, steps.tolist(), values.tolist(), style)
-    parts = np.array_split(values, _MOST_POINTS)
-    middles = [part.mean() for part in np.array_split(steps, _MOST_POINTS)]
-    low, mean, high = ([of(part) for part in parts] for of in (np.min, np.mean, np.max))
-    return Line(result.label, middles, mean, style, low=low, high=high)
+    first, stride, values = history["first_step"], history["steps_per_point"], history["values"]
+    steps = [first + stride * index for index in range(len(values))]
+    return thinned(Line(result.label, steps, values, style), _MOST_POINTS)
 
 
 def _training_headlines(result: Result) -> list[Headline]:
     metrics, found = result.part("metrics"), []
     if metrics.get("test_accuracy") is not None:
         meaning = f"test accuracy, on {metrics['test_samples']:,} samples"
-        found.append((_ACCURACY.show(metrics["test_accuracy"]), meaning))
+        found.append((ACCURACY.show(metrics["test_accuracy"]), meaning))
     if metrics.get("test_rmse") is not None:
         found.append((units.number(metrics["test_rmse"]), "RMS error on the test samples"))
     if metrics.get("samples_per_s"):
         step = units.duration(metrics["step_us"] * 1e-6)
         found.append((f"{metrics['samples_per_s']:,.0f}", f"samples/s in training, {step} a step"))
-    return [Headline(figure, joined(meaning, result.label)) for figure, meaning in found]
+    return [Headline(figure, meaning, run=result.label) for figure, meaning in found]
 
 
 def training(results: list[Result]) -> Section:
     made = Section("Training")
     results = [result for result in results if result.part("metrics")]
     rates = [result.part("metrics")["samples_per_s"] or None for result in results]
-    rows, lines = [], []
+    rows, lines = [], list[Line]()
     for result, rate, relative in zip(results, rates, _over_first(rates), strict=True):
         config, metrics = result.part("config"), result.part("metrics")
         hidden = ",".join(map(str, config["hidden"])) or "none"
@@ -62,7 +54,7 @@ def training(results: list[Result]) -> Section:
             lines.append(_loss_line(result, len(lines)))
     columns = {"run": TEXT, "hidden": TEXT, "batch": COUNT, "precision": TEXT, "steps": COUNT}
     columns |= {"step": SECONDS, "samples/s": COUNT, "over the first": RATIO, "final loss": NUMBER}
-    columns |= {"test accuracy": _ACCURACY, "test RMS error": NUMBER}
+    columns |= {"test accuracy": ACCURACY, "test RMS error": NUMBER}
     made.tables.append(Table("training", "Training", columns, rows))
     if lines:
         caption = "Lines are means, and bands span the steps." * any(line.low for line in lines)
@@ -79,9 +71,11 @@ def predictions(results: list[Result]) -> Section:
             rows.append([result.label, samples, metrics["seconds"], accuracy, metrics.get("rmse")])
             meaning = f"predictions in {units.duration(metrics['seconds'])}"
             right = accuracy is not None and f"{accuracy:.2%} right"
-            made.headlines.append(Headline(f"{samples:,}", joined(meaning, right, result.label)))
+            made.headlines.append(
+                Headline(f"{samples:,}", joined(meaning, right), run=result.label)
+            )
     columns = {"run": TEXT, "samples": COUNT, "time": SECONDS}
-    columns |= {"accuracy": _ACCURACY, "RMS error": NUMBER}
+    columns |= {"accuracy": ACCURACY, "RMS error": NUMBER}
     made.tables.append(Table("prediction", "Predictions", columns, rows))
     return made
 
@@ -101,8 +95,8 @@ def products(results: list[Result]) -> Section:
             ]
         )
         ranks = units.counted(len(result.each("ranks")), "rank")
-        meaning = joined(f"a {shape} product in {config['precision']} on {ranks}", result.label)
-        made.headlines.append(Headline(units.flops(rate), meaning))
+        meaning = f"a {shape} product in {config['precision']} on {ranks}"
+        made.headlines.append(Headline(units.flops(rate), meaning, run=result.label))
     columns = {"run": TEXT, "shape": TEXT, "precision": TEXT, "time": SECONDS, "spread": SPREAD}
     columns |= {"speed": FLOPS, "over the first": RATIO, "residual": ERROR}
     made.tables.append(Table("matmul", "Distributed product", columns, rows))

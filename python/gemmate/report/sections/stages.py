@@ -1,0 +1,197 @@
+"""The loader, the model, gradient synchronisation and whole training, each beside PyTorch."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gemmate.report import units
+from gemmate.report.document import (
+    Axis,
+    Headline,
+    Line,
+    LineChart,
+    Section,
+    Skip,
+    Speedup,
+    SpeedupChart,
+    Table,
+    joined,
+)
+from gemmate.report.sources import Result
+from gemmate.report.timing import SPREAD_CAPTION, Timing, speedup, timing
+from gemmate.report.units import ACCURACY, BYTES, COUNT, RATIO, SECONDS, SPREAD, TEXT
+
+# Each stage's name, and what one sample times.
+_STAGES = {
+    "bench-loader": ("loader", "batch"),
+    "bench-model": ("training step", "step"),
+    "bench-sync": ("gradient synchronisation", "step"),
+    "bench-pipeline": ("whole training", "step"),
+}
+COMMANDS = tuple(_STAGES)
+
+Entry = dict[str, Any]
+
+
+@dataclass
+class _Case:
+    result: Result
+    entry: Entry
+    time: Timing
+    peers: list[tuple[Entry, Timing]]
+
+    @property
+    def stage(self) -> str:
+        return _STAGES[self.result.command][0]
+
+    @property
+    def name(self) -> str:
+        return str(self.entry["name"])
+
+    @property
+    def sides(self) -> list[tuple[str, Entry, Timing]]:
+        return [("gemmate", self.entry, self.time), *((p["name"], p, t) for p, t in self.peers)]
+
+    @property
+    def speedups(self) -> list[Speedup]:
+        """Labelled with the peers' names."""
+        return [speedup(peer["name"], self.time, time) for peer, time in self.peers]
+
+    @property
+    def least(self) -> Speedup:
+        return min(self.speedups, key=lambda bar: bar.ratio)
+
+
+def _cases(result: Result, skipped: list[Skip]) -> list[_Case]:
+    cases, stage = [], joined(_STAGES[result.command][0], result.label)
+    for entry in result.each("cases"):
+        peers = []
+        for peer in entry.get("peers", ()):
+            if time := timing(peer):
+                peers.append((peer, time))
+            else:
+                skipped.append(Skip(f"{stage}: {peer['name']}", peer["skipped"], entry["name"]))
+        if time := timing(entry):
+            cases.append(_Case(result, entry, time, peers))
+        else:
+            skipped.append(Skip(stage, entry["skipped"], entry["name"]))
+    return cases
+
+
+def _headline(cases: list[_Case]) -> Headline:
+    """Of one stage of one run. Its verdict is that of the case that does worst."""
+    stage, run = cases[0].stage, cases[0].result.label
+    compared = sorted((case for case in cases if case.peers), key=lambda case: case.least.ratio)
+    if not compared:
+        each = _STAGES[cases[0].result.command][1]
+        meaning = f"a {each} in {stage}, {cases[0].name}; no peer ran"
+        return Headline(units.duration(cases[0].time.median), meaning, run=run)
+    worst, best = compared[0], compared[-1]
+    figure = units.ratio(worst.least.ratio)
+    meaning = f"{stage}, {worst.name}, over {worst.least.label}"
+    if best is not worst:
+        figure = f"{units.number(worst.least.ratio)} to {units.ratio(best.least.ratio)}"
+        meaning = f"{stage}, over PyTorch's fastest form: from {worst.name} to {best.name}"
+    mixed = worst.least.verdict != best.least.verdict
+    return Headline(figure, meaning, "mixed" if mixed else worst.least.verdict, run)
+
+
+def _table(command: str, cases: list[_Case]) -> Table:
+    stage, each = _STAGES[command]
+    rows = []
+    for case in cases:
+        for (side, entry, time), bar in zip(case.sides, [None, *case.speedups], strict=True):
+            history, batch = entry.get("accuracy_history"), case.entry.get("batch")
+            rate = batch / time.median if batch and command != "bench-sync" else None
+            reached = entry.get("time_to_accuracy_s")
+            rows.append(
+                [
+                    *(case.name, case.result.label, side, time.median, time.spread, rate),
+                    *(case.entry.get("target_accuracy"), reached),
+                    history[-1]["accuracy"] if history else None,
+                    *(entry.get("peak_memory_bytes"), entry.get("peak_device_bytes")),
+                    *((bar.ratio, bar.verdict) if bar else (None, None)),
+                ]
+            )
+    columns = {"case": TEXT, "run": TEXT, "side": TEXT, f"a {each}": SECONDS, "spread": SPREAD}
+    columns |= {"samples/s": COUNT, "target": ACCURACY, "reached after": SECONDS}
+    columns |= {"last accuracy": ACCURACY, "peak host memory": BYTES, "peak GPU memory": BYTES}
+    columns |= {"ratio": RATIO, "gemmate is": TEXT}
+    return Table(command.removeprefix("bench-"), stage.capitalize(), columns, rows)
+
+
+def _accuracy(case: _Case) -> LineChart:
+    lines = []
+    for index, (side, entry, _) in enumerate(case.sides):
+        history = entry["accuracy_history"]
+        times, scores = [p["seconds"] for p in history], [100 * p["accuracy"] for p in history]
+        lines.append(Line(side, times, scores, max(0, index - 1), peer=index > 0))
+    if target := case.entry.get("target_accuracy"):
+        times = [time for line in lines for time in line.x]
+        ends = [min(times), max(times)]
+        lines.append(Line(f"target, {100 * target:g}%", ends, [100 * target] * 2, 1, "guide"))
+    x = Axis("training time", log=True, show=units.duration_tick)
+    title = joined("Accuracy over time", case.name, case.result.label)
+    caption = "A point for each epoch. Further left is faster."
+    return LineChart(f"accuracy-{case.name}", title, caption, x, Axis("test accuracy (%)"), lines)
+
+
+def _loader_threads(cases: list[_Case], shift: int) -> LineChart:
+    series: dict[tuple[str, bool], list[tuple[int, float, Timing]]] = {}
+    for case in sorted(cases, key=lambda case: case.entry["threads"]):
+        for index, (side, _, time) in enumerate(case.sides):
+            point = (case.entry["threads"], case.entry["batch"] / 1e6, time)
+            series.setdefault((joined(side, case.result.label), index > 0), []).append(point)
+    lines: list[Line] = []
+    for (label, peer), points in series.items():
+        style = sum(line.peer == peer for line in lines)
+        threads = [count for count, _, _ in points]
+        line = Line(label, threads, [n / time.median for _, n, time in points], style, peer=peer)
+        line.low = [batch / time.high for _, batch, time in points]
+        line.high = [batch / time.low for _, batch, time in points]
+        lines.append(line)
+    counts = sorted({case.entry["threads"] for case in cases})
+    x = Axis("threads", log=True, ticks={count: str(count) for count in counts})
+    title = "Loader over threads" + (f", with shifts of {shift} pixels" if shift else "")
+    y = Axis("million samples/s", log=True)
+    return LineChart(f"loader-threads-shift-{shift}", title, SPREAD_CAPTION, x, y, lines)
+
+
+def section(results: list[Result]) -> Section:
+    intro = "Both sides get the same model, batch, precision, threads and data."
+    made = Section("Beside PyTorch", intro)
+    of_results = [cases for result in results if (cases := _cases(result, made.skipped))]
+    made.headlines += map(_headline, of_results)
+    stages: dict[str, list[_Case]] = {}
+    for cases in of_results:
+        stages.setdefault(cases[0].result.command, []).extend(cases)
+    for command, cases in stages.items():
+        order = [case.name for case in cases]
+        cases.sort(key=lambda case: order.index(case.name))
+        made.tables.append(_table(command, cases))
+
+    bars = [
+        replace(case.least, label=joined(f"{command[6:]}: {case.name}", case.result.label))
+        for command, cases in stages.items()
+        for case in cases
+        if case.peers
+    ]
+    if bars and len(stages) > 1:
+        title = "Each stage beside PyTorch's fastest form"
+        made.charts.append(SpeedupChart("stages", title, SPREAD_CAPTION, bars))
+    for command, cases in stages.items():
+        bars = [
+            replace(bar, label=joined(case.name, case.result.label, f"over {bar.label}"))
+            for case in cases
+            for bar in case.speedups
+        ]
+        if bars:
+            title = f"{cases[0].stage.capitalize()} beside each peer"
+            made.charts.append(SpeedupChart(f"{command[6:]}-speedup", title, SPREAD_CAPTION, bars))
+
+    loaders = stages.get("bench-loader", [])
+    for shift in sorted({case.entry["shift"] for case in loaders}):
+        shifted = [case for case in loaders if case.entry["shift"] == shift]
+        if len({case.entry["threads"] for case in shifted}) > 1:
+            made.charts.append(_loader_threads(shifted, shift))
+    made.charts += map(_accuracy, stages.get("bench-pipeline", []))
+    return made

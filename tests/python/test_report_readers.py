@@ -1,0 +1,208 @@
+"""The readers of nccl-tests' output and nvidia-smi's CSV. The samples are made up."""
+
+import math
+import random
+from pathlib import Path
+
+import pytest
+
+from gemmate import InputError
+from gemmate.report import nccl_tests, usage_log
+
+DEVICES = """\
+# nThread 1 nGpus 2 minBytes 8 maxBytes 1048576 step: 2(factor) warmup iters: 5 iters: 20
+#
+# Using devices
+#  Rank  0 Group  0 Pid    71 on  3f9node device  0 [0000:0f:00] Some GPU
+#  Rank  1 Group  0 Pid    71 on  3f9node device  1 [0000:15:00] Some GPU
+#
+"""
+FOOTER = "# Out of bounds values : 0 OK\n# Avg bus bandwidth    : 2.6\n"
+NEW = "#  size count type redop root time algbw busbw #wrong time algbw busbw #wrong"
+
+# The header, and a row of 1 MiB that takes 200 us out of place and 250 us in place.
+LAYOUTS = {
+    "new": (NEW, "1048576 262144 float sum -1 200.0 5.24 5.24 0 250.0 4.19 4.19 0"),
+    "unchecked": (NEW, "1048576 262144 float sum -1 200.0 5.24 5.24 N/A 250.0 4.19 4.19 N/A"),
+    "exponents": (NEW, "1048576 262144 float sum -1 2.0e+02 5.24 5.24 0 2.5e+02 4.19 4.19 0"),
+    "no root": (
+        "#  size count type redop time algbw busbw error time algbw busbw error",
+        "1048576 262144 float sum 200.0 5.24 5.24 2e-07 250.0 4.19 4.19 2e-07",
+    ),
+    "no operation": (
+        "#  size count type time algbw busbw error time algbw busbw error",
+        "1048576 131072 float 200 5.24 5.24 0e+00 250 4.19 4.19 0e+00",
+    ),
+    "a blank operation": (NEW, "1048576 131072 float      -1 200 5.24 5.24 0 250 4.19 4.19 0"),
+    "milliseconds": (
+        "#  bytes N type op time algbw busbw res time algbw busbw res",
+        "1048576 262144 float sum 0.200 5.24 5.24 0e+00 0.250 4.19 4.19 0e+00",
+    ),
+    "CPU time and a timestamp": (
+        NEW.replace("time", "cputime") + " timestamp",
+        "1048576 262144 float sum -1 200 5.24 5.24 0 250 4.19 4.19 0 2026-01-02 03:04:05",
+    ),
+    "each iteration": (
+        NEW.replace("#wrong", "#wrong i_min i_max i_p99 i_cv%"),
+        "1048576 262144 float sum -1 200 5.24 5.24 0 190 230 229 3.1 250 4.19 4.19 0 240 260 259 2",
+    ),
+    "algorithm and protocol": (
+        NEW + " algo proto nchannels",
+        "1048576 262144 float sum -1 200 5.24 5.24 0 250 4.19 4.19 0 RING SIMPLE 16",
+    ),
+    "no header": ("", "1048576 262144 float sum -1 200.0 5.24 5.24 0 250.0 4.19 4.19 0"),
+    "no header or root": ("", "1048576 262144 float sum 200 5.24 5.24 0e+00 250 4.19 4.19 0e+00"),
+}
+
+
+def read(*lines, name="log.txt", footer=FOOTER):
+    return nccl_tests.read(Path(name), DEVICES + "\n".join(lines) + "\n" + footer)
+
+
+def times_us(points):
+    return {size: round(point.seconds * 1e6, 6) for size, point in points.items()}
+
+
+def row(size, time, kind="float sum", wrong=0):
+    return f"{size:12} {size // 4:12} {kind} -1 {time:8} 1.00 2.00 {wrong} {time + 1:8} 1.00 2.00 0"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_same_times(layout):
+    log = read(*LAYOUTS[layout])
+    (sweep,) = log.sweeps
+    assert times_us(sweep.out_of_place) == {2**20: 200}
+    assert times_us(sweep.in_place) == {2**20: 250}
+    assert (sweep.out_of_place[2**20].busbw, log.problems) == (5.24, [])
+    assert not sweep.out_of_place[2**20].wrong
+    assert sweep.hardware.endswith("Some GPU")
+
+
+def test_rccl_tests_can_time_in_place_alone():
+    header = "#  size count type redop root time algbw busbw #wrong"
+    (sweep,) = read("#      in-place  ", header, "64 16 float sum -1 9.5 0.01 0.01 0").sweeps
+    assert (times_us(sweep.in_place), sweep.out_of_place) == ({64: 9.5}, {})
+
+
+@pytest.mark.parametrize("label", ["", " 0: ", "[1,0]<stdout>:", "2026-01-02T03:04:05.678Z "])
+@pytest.mark.parametrize("seed", range(5))
+def test_messages_in_the_middle_of_rows_lose_nothing(seed, label):
+    chance = random.Random(seed)
+    messages = [
+        "3f9node:71:80 [0] NCCL INFO Channel 00/02 :    0   1\n",
+        "\n3f9node:71:81 [1] misc/socket.cc:49 NCCL WARN retrying 3 times\n",
+        "\n[1700000000.1] [3f9node:71] UCX  WARN  unused variable\n",
+        *[""] * 3,
+    ]
+    expected = {8 << power: float(chance.randrange(10, 9999)) for power in range(12)}
+    text = DEVICES + NEW + "\n"
+    for size, time in expected.items():
+        # The programs print a row in these four pieces.
+        pieces = (f" {size} 2 float sum -1", f"  {time} 1.0 2.0 0", f"  {time} 1.0 2.0 0", "\n")
+        text += "".join(piece + chance.choice(messages) for piece in pieces)
+    labelled = "".join(label + line for line in (text + FOOTER).splitlines(keepends=True))
+    log = nccl_tests.read(Path("log"), labelled)
+    (sweep,) = log.sweeps
+    assert times_us(sweep.out_of_place) == times_us(sweep.in_place) == expected
+    assert log.problems == []
+
+
+def test_a_test_that_died_keeps_its_whole_rows_and_says_so():
+    log = read(NEW, row(8, 10), "  16 4 float sum -1  12.5 0.00", footer="Segmentation fault")
+    assert times_us(log.sweeps[0].out_of_place) == {8: 10}
+    assert "16 B" in log.problems[0]
+    assert "no footer" in log.problems[1]
+
+
+def test_wrong_values_are_kept():
+    log = read(NEW, row(8, 10, wrong=3), footer="# Out of bounds values : 1 FAILED")
+    assert log.sweeps[0].out_of_place[8].wrong == 3
+    assert "failed" in log.problems[0]
+
+
+def test_types_and_runs_are_not_mixed_but_repeats_are():
+    repeats = [row(0, 1), row(8, 10), row(8, 50), row(8, 12)]
+    log = read(NEW, *repeats, row(8, 20, "half max"), FOOTER, DEVICES, NEW, row(8, 30))
+    assert [(one.name, one.kind, times_us(one.out_of_place)) for one in log.sweeps] == [
+        ("log, table 1", "float, sum", {8: 12}),
+        ("log, table 1", "half, max", {8: 20}),
+        ("log, table 2", "float, sum", {8: 30}),
+    ]
+
+
+def test_separate_jobs_in_one_log_are_named_as_such():
+    log = read(DEVICES, NEW, row(8, 10), NEW, row(8, 20), FOOTER)
+    assert [times_us(sweep.out_of_place) for sweep in log.sweeps] == [{8: 15}]
+    assert "MPI=1" in log.problems[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "level"),
+    [("a.txt", "none"), ("a_idle.log", "none"), ("a_contended_low.txt", "low"), ("a-high", "high")],
+)
+def test_a_files_name_gives_its_level(name, level):
+    (sweep,) = read(NEW, row(8, 10), name=name).sweeps
+    assert (sweep.name, sweep.level) == ("a", level)
+
+
+HEADER = "timestamp, index, name, utilization.gpu [%], memory.used [MiB], power.draw [W]\n"
+FIELDS = ["timestamp", "index", "name", "utilization.gpu", "memory.used", "power.draw"]
+SAMPLES = """\
+2026/01/31 23:59:59.000, 0, Some GPU, 10 %, 100 MiB, 50.25 W
+2026/01/31 23:59:59.002, 1, Some GPU, 90 %, 900 MiB, [N/A]
+2026/02/01 00:00:00.000, 0, Some GPU, 20 %, 200 MiB, 60.50 W
+2026/02/01 00:00:00.002, 1, Some GPU, 80 %, 800 MiB, [Not Supported]
+2026/02/01 00:00:01.000, 0, Some GPU, 30 %, 300 MiB, 70.75 W
+2026/02/01 00:00:01.002, 1, Some GPU, 70 %, 700 MiB, [N/A]
+"""
+BARE = SAMPLES.replace(" %", "").replace(" MiB", "").replace(" W", "")
+USAGE = {
+    "as it comes": (HEADER + SAMPLES, None),
+    "no units": (HEADER + BARE, None),
+    "no header": (SAMPLES, None),
+    "neither": (BARE, FIELDS),
+    "cut short": (HEADER + SAMPLES + "2026/02/01 00:00:02.000, 0, So", None),
+    "a header for each poll": (HEADER + SAMPLES.replace("[N/A]\n", "[N/A]\n" + HEADER), None),
+    "no index": (
+        HEADER.replace(" index,", "") + SAMPLES.replace(" 0,", "").replace(" 1,", ""),
+        None,
+    ),
+    "from a spreadsheet": (
+        "Tuesday's log\n\n" + (HEADER + BARE).replace(",", ";").replace(".25", ",25"),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("form", USAGE)
+def test_every_form_of_nvidia_smis_csv_gives_the_same_samples(form):
+    first, second = usage_log.read(Path("gpu.csv"), *USAGE[form]).devices.values()
+    assert first.times == pytest.approx([0, 1, 2])
+    assert first.values == {
+        "utilization": [10, 20, 30],
+        "memory": [100, 200, 300],
+        "power": [50.25, 60.5, 70.75],
+    }
+    assert second.values["utilization"] == [90, 80, 70]
+    assert all(map(math.isnan, second.values["power"]))
+
+
+def test_one_gpus_quick_samples_are_not_taken_for_several_gpus():
+    rows = "".join(f"{1700000000 + step / 50:.2f},{step}\n" for step in range(40))
+    (trace,) = usage_log.read(Path("a"), "timestamp,gpu_utilization\n" + rows).devices.values()
+    assert trace.values["utilization"] == list(range(40))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (BARE, "--columns"),
+        ("10 %, 5 %\n20 %, 6 %\n", "several columns in %"),
+        (HEADER + SAMPLES.replace("20 %", "2o %"), "line 4: '2o %'"),
+        (HEADER + SAMPLES.replace("2026/02/01", "01/02/2026"), "line 4: '01/02/2026"),
+        (HEADER + SAMPLES.replace(", 200 MiB", ""), "line 4: 5 values for 6 columns"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(text, words):
+    with pytest.raises(InputError, match=words):
+        usage_log.read(Path("gpu.csv"), text)
