@@ -78,7 +78,7 @@ class Line:
     x: Sequence[float]
     y: Sequence[float]
     style: int = 0
-    look: Literal["joined", "points", "steps", "guide"] = "joined"
+    look: Literal["joined", "points", "steps", "curve", "guide"] = "joined"
     peer: bool = False
     low: Sequence[float] = ()
     high: Sequence[float] = ()

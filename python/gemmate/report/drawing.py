@@ -81,8 +81,9 @@ def _plot(axes: Axes, line: Line) -> Any:
     colours, markers = (_GREYS, _PEER_MARKERS) if line.peer else (_COLOURS, _MARKERS)
     colour = colours[line.style % len(colours)]
     x, y = np.array(line.x), np.array(line.y)
-    if line.look == "guide":
-        return axes.plot(x, y, color=colour, linestyle=":", linewidth=1.5)[0]
+    if line.look in ("curve", "guide"):
+        dashes = ":" if line.look == "guide" else "-"
+        return axes.plot(x, y, color=colour, linestyle=dashes, linewidth=1.4)[0]
     if line.low and len(x) > _MOST_MARKERS:
         axes.fill_between(x, np.array(line.low), np.array(line.high), color=colour, alpha=0.2, lw=0)
     elif line.low:

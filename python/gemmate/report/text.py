@@ -56,6 +56,7 @@ def markdown(report: Report) -> str:
         "\n".join(f"- **{one.figure}** {_escaped(_meaning(one))}" for one in report.headlines),
         *(f"> **Warning:** {_escaped(problem)}" for problem in report.problems),
         *(f"On {_escaped(hardware)}" for hardware in report.hardware),
+        "Made by:" * bool(report.commands),  # also ends the list, so that what follows is code
         "\n".join(f"    {visible(command)}" for command in report.commands),
     ]
     for section in report.sections:

@@ -205,10 +205,10 @@ class _Sweep:
 def _name(result: Result, entry: dict[str, Any]) -> str:
     """A peer's says which library it is: a CPU's "vendor" may be the slow reference BLAS."""
     name, plan = str(entry["name"]), str(entry.get("plan"))
-    backend = (result.part("environment").get("device") or {}).get("backend")
-    if name == "vendor" and backend == "cpu" and plan.startswith("vendor: "):
+    if plan.startswith("vendor: ") and ".so" in plan:
         return PurePath(plan.removeprefix("vendor: ")).name.partition(".so")[0]
-    return _GPU_PEERS.get(f"{backend} {name}", name)
+    label = (result.part("environment").get("device") or {}).get("label", "")
+    return _GPU_PEERS.get(f"{label.partition(':')[0]} {name}", name)
 
 
 def _sweeps(result: Result, skipped: list[Skip]) -> list[_Sweep]:

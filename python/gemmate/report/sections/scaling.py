@@ -31,19 +31,22 @@ def _lines(label: str, style: int, cases: list[dict[str, Any]], serial: float | 
     line.high = [alone / time.low for alone, time in times]
     if serial is None:
         return [line]
-    line.look, line.label = "points", f"{label}: {serial:.1%} serial"
+    line.look = "points"
     counts = np.linspace(1, max(workers), 40)
     curve = 1 / (serial + (1 - serial) / counts)
-    return [line, Line("", counts.tolist(), curve.tolist(), style, "guide")]
+    return [
+        line,
+        Line(f"Amdahl, {serial:.1%} serial", counts.tolist(), curve.tolist(), style, "curve"),
+    ]
 
 
 def _chart(kind: str, lines: list[Line]) -> LineChart:
-    workers = sorted({x for line in lines if line.look != "guide" for x in line.x if x})
+    workers = sorted({x for line in lines if line.look != "curve" for x in line.x})
     ideal = Line("ideal", [1, workers[-1]], [1, workers[-1]], look="guide", peer=True)
     shown = [x for x in workers if x == 1 or x > workers[-1] / 12] if len(workers) < 12 else []
     x = Axis(kind, ticks={x: f"{x:g}" for x in shown})
     y = Axis(f"speed-up over one ({units.TIMES})", limits=(0, None))
-    caption = f"Coloured curves are Amdahl's law at the fitted serial fraction. {SPREAD_CAPTION}"
+    caption = f"Curves are Amdahl's law at the fitted serial fraction. {SPREAD_CAPTION}"
     return LineChart(f"scaling-{kind}", f"Scaling over {kind}", caption, x, y, [*lines, ideal])
 
 
@@ -72,8 +75,10 @@ def section(results: list[Result]) -> Section:
                 if (time := timing(case))
             ]
             if (last := cases[-1])["workers"] > 1:
-                meaning = f"{label} on {last['workers']} {kind}, over one"
-                made.headlines.append(Headline(units.ratio(last["speedup"]), meaning))
+                meaning = f"speed-up on {last['workers']} {kind}, {workload}"
+                made.headlines.append(
+                    Headline(units.ratio(last["speedup"]), meaning, run=result.label)
+                )
     made.charts += [_chart(kind, found) for kind, found in lines.items()]
     made.tables.append(Table("scaling", "Scaling", _COLUMNS, rows))
     return made

@@ -44,7 +44,7 @@ def hardware(results: list[Result]) -> list[str]:
             environment.get("cpus") and units.counted(environment["cpus"], "CPU"),
             environment.get("memory_bytes") and f"{environment['memory_bytes'] / 2**30:.0f} GiB",
         )
-        described = "; ".join(filter(None, [" + ".join(devices), host and f"host with {host}"]))
+        described = "; ".join(filter(None, [" + ".join(devices), host and f"a host with {host}"]))
         runs.setdefault(described, []).append(top.label)
     named = len(runs) > 1
     return [
