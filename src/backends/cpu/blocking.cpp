@@ -89,11 +89,11 @@ struct Share {
 
 bool should_pack_a(const GemmOp& op, const MicroKernel& kernel, const Share& share) {
   if (op.a.type != kernel.operand_type || kernel.depth_grain > 1) return true;
-  // Rows of a large A lie on many pages, and often in the same cache sets. A copy is worth that
-  // once enough blocks of B pass over it.
+  // Rows of a large A lie on many pages, and often in the same cache sets. A copy pays once many
+  // blocks of B pass over it, but only with narrow tiles, which read A most often.
   if (op.a.col_stride == 1) {
     return share.rows * share.depth * share.element > 4 * caches().l2 &&
-           share.cols >= 48 * kernel.tile_cols;
+           share.cols >= 48 * kernel.tile_cols && kernel.tile_cols * share.element <= 64;
   }
   // Read in place, a column-major strip takes a cache line for each step in depth.
   const bool stays_in_l1 =
@@ -164,7 +164,7 @@ Blocking choose_blocking(const GemmOp& op, const MicroKernel& kernel, int thread
   blocking.chunk_cols = even_block(share.cols, blocking.fused ? share.cols : 1024, blocking.cols);
   blocking.prefetch_a = !blocking.prefetch_b && kernel.depth_grain == 1 &&
                         (blocking.pack_a || op.a.col_stride == 1) &&
-                        blocking.rows * blocking.depth * share.element > 4 * caches().l2;
+                        blocking.rows * blocking.depth * share.element > caches().resident;
   blocking.prefetch_c =
       share.rows * share.cols * share.element > caches().l2 / 2 && !blocking.prefetch_b;
   return blocking;
