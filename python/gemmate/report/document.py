@@ -72,13 +72,16 @@ def _floats(values: Iterable[Any]) -> list[float]:
 
 @dataclass
 class Line:
-    """Lines with the same `style` share a colour and a marker. Peers are grey and dashed."""
+    """Lines with the same `style` share a colour and a marker. Peers are grey and dashed.
+
+    `low` and `high` give whiskers or a band. An area fills from `low` to `y`, in steps.
+    """
 
     label: str
     x: Sequence[float]
     y: Sequence[float]
     style: int = 0
-    look: Literal["joined", "points", "steps", "curve", "guide"] = "joined"
+    look: Literal["joined", "points", "area", "curve", "guide"] = "joined"
     peer: bool = False
     low: Sequence[float] = ()
     high: Sequence[float] = ()
@@ -105,10 +108,18 @@ class Chart:
 
 
 @dataclass
+class Period:
+    label: str
+    start: float
+    end: float
+
+
+@dataclass
 class LineChart(Chart):
     x: Axis
     y: Axis
     lines: list[Line]
+    periods: Sequence[Period] = ()
 
 
 @dataclass

@@ -4,6 +4,7 @@ import io
 import math
 import textwrap
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from gemmate.report import units
-from gemmate.report.document import Axis, Chart, Line, LineChart, SpeedupChart, StackChart
+from gemmate.report.document import Axis, Chart, Line, LineChart, Period, SpeedupChart, StackChart
 
 # Okabe and Ito's colours for colour-blind readers, without yellow, then two of Paul Tol's. No line
 # relies on colour alone: each has its own marker, and each part of a bar its own hatching.
@@ -81,6 +82,13 @@ def _plot(axes: Axes, line: Line) -> Any:
     colours, markers = (_GREYS, _PEER_MARKERS) if line.peer else (_COLOURS, _MARKERS)
     colour = colours[line.style % len(colours)]
     x, y = np.array(line.x), np.array(line.y)
+    if line.look == "area":
+        look: dict[str, Any] = {
+            "facecolor": colour,
+            "hatch": _HATCHES[line.style % len(_HATCHES)],
+            "step": "post",
+        }
+        return axes.fill_between(x, np.array(line.low), y, edgecolor="white", lw=0, **look)
     if line.look in ("curve", "guide"):
         dashes = ":" if line.look == "guide" else "-"
         return axes.plot(x, y, color=colour, linestyle=dashes, linewidth=1.4)[0]
@@ -95,12 +103,26 @@ def _plot(axes: Axes, line: Line) -> Any:
         color=colour,
         linestyle="none" if line.look == "points" else "--" if line.peer else "-",
         linewidth=1.4,
-        drawstyle="steps-post" if line.look == "steps" else "default",
         marker=markers[line.style % len(markers)],
         markersize=6.5 if line.peer else 4.5,
         markevery=(line.style * every // 4 % every, every),
         zorder=3 if line.peer else 2,
     )[0]
+
+
+def _mark_periods(axes: Axes, periods: Sequence[Period]) -> None:
+    """A label goes on the lowest row above the plot that has room for it."""
+    left, right = axes.get_xlim()
+    row_ends = [-math.inf] * len(periods)
+    for index, period in enumerate(periods):
+        shade = "#ececec" if index % 2 else "#f7f7f7"
+        axes.axvspan(period.start, period.end, color=shade, linewidth=0, zorder=0)
+        middle, label = (period.start + period.end) / 2, units.visible(period.label)
+        half = (right - left) * (len(label) + 1) / (2 * _WIDTH_LETTERS)
+        row = next(row for row, end in enumerate(row_ends) if end <= middle - half)
+        row_ends[row] = middle + half
+        where = axes.get_xaxis_transform()
+        axes.text(middle, 1.01 + 0.05 * row, label, ha="center", fontsize=8, transform=where)
 
 
 def _draw_lines(axes: Axes, chart: LineChart) -> Legend:
@@ -114,6 +136,7 @@ def _draw_lines(axes: Axes, chart: LineChart) -> Legend:
     if len(labels) * max(map(len, labels), default=0) > _WIDTH_LETTERS - 8:
         for label in axes.get_xticklabels():
             label.set(rotation=35, horizontalalignment="right", rotation_mode="anchor", fontsize=9)
+    _mark_periods(axes, chart.periods)
     axes.grid(True)
     return [(handle, label) for handle, label in handles if label]
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gemmate._core import InputError
-from gemmate.report.document import joined
+from gemmate.report.document import Period, joined
 
 # A column's name, in letters alone: its quantity, and the factor to %, MiB, W or MHz.
 _QUANTITIES = {
@@ -65,6 +65,8 @@ class UsageLog:
     timed: bool  # or else `times` count the samples
     devices: dict[str, Trace] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    stage: str = ""
+    periods: list[Period] = field(default_factory=list)
 
 
 def _key(name: str) -> str:
@@ -116,6 +118,17 @@ def _gpus_in_a_poll(times: list[float]) -> int:
     return size if len(starts) > 2 and count >= 0.6 * (len(starts) - 1) else 1
 
 
+def _own_devices(samples: list[dict[str, str]]) -> list[str]:
+    """Each sample's series, named by as much as it takes to tell them apart."""
+    each = [(sample["host"], sample["device"], sample.get("rank")) for sample in samples]
+    samplers = Counter((host, device) for host, device, _ in set(each))
+    hosts = len({host for host, _ in samplers})
+    return [
+        joined(hosts > 1 and host, device, samplers[host, device] > 1 and f"rank {rank}")
+        for host, device, rank in each
+    ]
+
+
 @dataclass
 class _Reader:
     path: Path
@@ -158,8 +171,7 @@ class _Reader:
 
         identity = next((keys.index(key) for key in _IDENTITIES if key in keys), None)
         if own:
-            hosts = len({cells[1] for _, cells in rows})
-            devices = [joined(cells[1] * (hosts > 1), cells[2]) for _, cells in rows]
+            devices = _own_devices([dict(zip(keys, cells, strict=False)) for _, cells in rows])
         elif identity is not None:
             devices = [f"GPU {cells[identity].removeprefix('GPU-')[:16]}" for _, cells in rows]
         else:

@@ -25,6 +25,7 @@ from gemmate.report.sweeps import IDLE, LEVELS, Point, Sweep
 from gemmate.report.timing import SPREAD_CAPTION, speedup, timing
 from gemmate.report.units import BANDWIDTH, BYTES, COUNT, RATIO, SECONDS, TEXT
 
+_YARDSTICK = "pinned round trip"  # a bound, which sums nothing, and so no rival
 _SLOWDOWN = units.Unit(lambda value: f"{value:,.1f}{units.TIMES}")
 
 
@@ -74,7 +75,7 @@ def _sweeps(result: Result, skipped: list[Skip]) -> list[Sweep]:
     for entry in result.each("sweeps"):
         if entry.get("skipped"):
             what = joined(f"all-reduce: {entry['route']}", result.label)
-            skipped.append(Skip(what, entry["skipped"], entry["level"]))
+            skipped.append(Skip(what, entry["skipped"]))
     return list(found.values())
 
 
@@ -237,17 +238,19 @@ def _headlines(curves: list[_Curve], placement: str) -> list[Headline]:
 
 
 def _beside_peers(result: Result, in_place: bool, made: Section) -> None:
-    """At the least load that was measured."""
+    """The default route, or else each, at the least load that was measured."""
     cases = [case for case in result.each("cases") if case["in_place"] == in_place]
     level = min((case["level"] for case in cases), key=_rank_of, default=IDLE)
     duels: dict[str, dict[int, Speedup]] = {}
     for case in cases:
         for peer in case.get("peers", ()) if case["level"] == level else ():
-            if (ours := timing(case)) and (theirs := timing(peer)):
+            ours, theirs = timing(case), timing(peer)
+            if ours and theirs and peer["name"] != _YARDSTICK:
                 name = joined(f"{case['route']} over {peer['name']}", result.label)
                 bar = speedup(units.size(case["bytes"]), ours, theirs)
                 duels.setdefault(name, {})[case["bytes"]] = bar
-    for name, bars in duels.items():
+    default = {name: bars for name, bars in duels.items() if name.startswith("auto ")}
+    for name, bars in (default or duels).items():
         sizes = sorted(bars)
         last, least = bars[sizes[-1]], min(bars.values(), key=lambda bar: bar.ratio)
         meaning = (

@@ -10,6 +10,7 @@ from gemmate.report.units import COUNT, FRACTION, SECONDS, TEXT
 _PARTS = {"compute": "compute_s", "communication": "comm_s", "wait": "wait_s"}
 _MOST_PHASES = 7
 _MOST_BARS = 64
+_MOST_NAMED = 16
 
 
 def _time_axis() -> Axis:
@@ -20,13 +21,18 @@ def _shares(result: Result) -> LineChart:
     changes, metrics = result.each("shares"), result.part("metrics")
     times = [change["seconds"] for change in changes]
     end = sum(metrics.get("repeat_seconds") or [metrics.get("seconds") or 0])
-    lines = []
+    times.append(max(end, *times))
+    lines, below = [], [0.0] * len(times)
     for index, rank in enumerate(result.each("ranks")):
-        shares = [100 * change["shares"][index] for change in changes]
-        label = f"rank {rank['rank']}, {rank['device']}"
-        lines.append(Line(label, [*times, max(end, *times)], [*shares, shares[-1]], index, "steps"))
-    y = Axis("share of the work (%)", limits=(-2, 102 if len(lines) < 5 else None))
-    return LineChart("shares", joined("Shares over time", result.label), "", _time_axis(), y, lines)
+        shares = [100 * change["shares"][index] for change in (*changes, changes[-1])]
+        tops = [start + share for start, share in zip(below, shares, strict=True)]
+        label = f"rank {rank['rank']}, {rank['device']}" * (index < _MOST_NAMED)
+        lines.append(Line(label, times, tops, index, "area", low=below))
+        below = tops
+    x = Axis("time", show=units.duration_tick, limits=(0, times[-1] or None))
+    y = Axis("share of the work (%)", limits=(0, 100))
+    caption = "Stacked, with rank 0 at the bottom."
+    return LineChart("shares", joined("Shares over time", result.label), caption, x, y, lines)
 
 
 def _phases(result: Result) -> StackChart:

@@ -56,11 +56,10 @@ def commands(results: list[Result]) -> list[str]:
     lines = []
     for result in (result for result in results if not result.stage):
         arguments = result.data.get("arguments")
-        line = shlex.join(["gemmate", *(arguments or result.command.split("-"))])
         ranks = len(result.each("ranks"))
-        remark = joined(
-            result.label, ranks > 1 and f"{ranks} ranks", not arguments and "see Settings"
-        )
+        launcher = ["mpirun", "-n", str(ranks)] * (ranks > 1)
+        line = shlex.join([*launcher, "gemmate", *(arguments or result.command.split("-"))])
+        remark = joined(result.label, not arguments and "the flags are under Settings")
         lines.append(f"{line}  # {remark}" if remark else line)
     return lines
 

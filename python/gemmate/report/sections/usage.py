@@ -4,7 +4,17 @@ import numpy as np
 
 from gemmate._core import InputError
 from gemmate.report import sources, units, usage_log
-from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined, thinned
+from gemmate.report.document import (
+    Axis,
+    Headline,
+    Line,
+    LineChart,
+    Period,
+    Section,
+    Table,
+    joined,
+    thinned,
+)
 from gemmate.report.sources import Result
 from gemmate.report.units import COUNT, NUMBER, TEXT
 from gemmate.report.usage_log import Trace, UsageLog
@@ -35,20 +45,23 @@ def _charts(logs: list[UsageLog], title: str, named: bool) -> list[LineChart]:
         for log in logs
         for device, trace in log.devices.items()
     ]
-    charts = []
+    charts, periods = [], logs[0].periods if len(logs) == 1 else []
     for quantity, (words, unit) in _AXES.items():
         lines = [
             _line(label, style, trace, quantity) for style, (label, trace) in enumerate(traces)
         ]
         lines = [line for line in lines if len(line.x) > 1]
-        banded = "Lines are means, and bands span the samples." * any(line.low for line in lines)
+        caption = "Lines are means, and bands span the samples. " * any(line.low for line in lines)
+        caption += "Shaded areas are the parts of the run, named above." * bool(periods)
         x = Axis("time (s)" if logs[0].timed else "sample", limits=(0, None))
         most = max((max(line.high or line.y) for line in lines), default=0)
         top = max(most, 100 if unit == "%" else 1) * 1.05
         y = Axis(f"{words.lower()} ({unit})", limits=(-0.02 * top, top))
-        if lines:
+        if len({value for line in lines for value in line.y}) > (quantity != "utilization"):
             heading = joined(f"{words} over time", title)
-            charts.append(LineChart(f"{quantity}-over-time", heading, banded, x, y, lines))
+            charts.append(
+                LineChart(f"{quantity}-over-time", heading, caption, x, y, lines, periods)
+            )
     return charts
 
 
@@ -56,7 +69,7 @@ def _row(log: UsageLog, device: str, trace: Trace) -> list[object]:
     busy, memory, power, clock = (_known(trace, quantity)[1] for quantity in _AXES)
     means = [float(values.mean()) if len(values) else None for values in (busy, power, clock)]
     peaks = [float(values.max()) if len(values) else None for values in (busy, memory)]
-    return [log.name, device, len(trace.times), means[0], *peaks, *means[1:]]
+    return [joined(log.name, log.stage), device, len(trace.times), means[0], *peaks, *means[1:]]
 
 
 def _of_runs(results: list[Result], problems: list[str]) -> list[UsageLog]:
@@ -70,9 +83,29 @@ def _of_runs(results: list[Result], problems: list[str]) -> list[UsageLog]:
                 problems.append(str(error))
                 continue
             if log:
-                log.name = joined(result.label, result.stage)
+                log.name, log.stage = result.label, result.stage
+                log.periods = [
+                    Period(str(level["level"]), float(level["start_s"]), float(level["end_s"]))
+                    for level in result.each("levels")
+                ]
                 logs.append(log)
     return logs
+
+
+def _with_stages_joined(logs: list[UsageLog]) -> list[UsageLog]:
+    """A run's stages go end to end on one time axis."""
+    runs: dict[str, UsageLog] = {}
+    for log in (log for log in logs if log.stage and log.devices):
+        run = runs.setdefault(log.name, UsageLog(log.name, timed=True))
+        start = run.periods[-1].end if run.periods else 0
+        for device, trace in log.devices.items():
+            whole = run.devices.setdefault(device, Trace())
+            whole.times += [start + time for time in trace.times]
+            for quantity, values in trace.values.items():
+                whole.values.setdefault(quantity, []).extend(values)
+        length = max(max(trace.times) for trace in log.devices.values())
+        run.periods.append(Period(log.stage, start, start + length))
+    return [*runs.values(), *(log for log in logs if not log.stage)]
 
 
 def section(results: list[Result], files: list[UsageLog]) -> Section:
@@ -93,6 +126,7 @@ def section(results: list[Result], files: list[UsageLog]) -> Section:
     rows = [_row(log, device, trace) for log in logs for device, trace in log.devices.items()]
     made.tables.append(Table("utilization-summary", "Utilisation", columns, rows))
 
+    logs = _with_stages_joined(logs)
     together = sum(len(log.devices) for log in logs) <= _MOST_LINES
     if together and len({log.timed for log in logs}) == 1:
         made.charts += _charts(logs, "", named=len(logs) > 1)
