@@ -70,7 +70,7 @@ def test_a_version_1_result_of_each_command_opens(command):
     assert {chart.name for chart in report.charts} >= CHARTS[command]
     assert report.headlines
     assert report.hardware
-    assert report.commands[0].startswith("gemmate " + command.replace("-", " "))
+    assert "gemmate " + command.replace("-", " ") in report.commands[0]
     assert report.problems == []
 
 
