@@ -6,7 +6,17 @@ from itertools import count
 
 from gemmate._core import InputError
 from gemmate.report.document import Chart, Report, Section, Table
-from gemmate.report.sections import allreduce, gemm, ranks, scaling, setup, stages, usage, workloads
+from gemmate.report.sections import (
+    allreduce,
+    gemm,
+    ranks,
+    scaling,
+    setup,
+    stages,
+    study,
+    usage,
+    workloads,
+)
 from gemmate.report.sources import Result, Sources
 
 # What a key that is missing, or of another type, leads to.
@@ -23,6 +33,7 @@ def _builders(sources: Sources, in_place: bool) -> list[tuple[tuple[str, ...], B
         (("matmul",), workloads.products),
         (stages.COMMANDS, stages.section),
         (("bench-gemm",), gemm.section),
+        (("bench-study",), study.section),
         (("bench-scaling",), scaling.section),
         (("bench-allreduce",), lambda found: allreduce.section(found, sources.sweeps, in_place)),
         ((), ranks.section),

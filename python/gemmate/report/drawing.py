@@ -142,7 +142,7 @@ def _draw_lines(axes: Axes, chart: LineChart) -> Legend:
 
 
 def _label_bars(axes: Axes, labels: list[str]) -> None:
-    axes.set_yticks(range(len(labels)), [_wrapped(label, 30, 2) for label in labels], fontsize=9)
+    axes.set_yticks(range(len(labels)), [_wrapped(label, 36, 2) for label in labels], fontsize=9)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(True, axis="x")

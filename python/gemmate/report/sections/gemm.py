@@ -25,6 +25,7 @@ from gemmate.report.units import ERROR, FLOPS, RATIO, SECONDS, SPREAD, TEXT
 
 _ELEMENT_BYTES = {"f64": 8, "f32": 4, "tf32": 4, "bf16": 2, "f16": 2}
 
+_NUMPY = "NumPy (CPU)"
 _GPU_PEERS = {"cuda vendor": "cuBLASLt", "cuda cublas": "cuBLAS", "hip vendor": "hipBLAS"}
 
 Shape = tuple[int, int, int]
@@ -92,8 +93,9 @@ def _ladder(
                 continue
             label = "" if any(line.label == name for line in lines) else name
             xs = [x + aside * (not joins or cubes == 1) for x in at]
-            rates = [one.rate_with_transfers if transfers else one.rate for one in at.values()]
-            ys = [rate / unit for rate in rates if rate]
+            ys = [
+                ((transfers and one.rate_with_transfers) or one.rate) / unit for one in at.values()
+            ]
             line = Line(label, xs, ys, styles[name], "joined" if joins else "points", timed[0].peer)
             if not transfers:
                 line.low = [one.work / one.time.high / unit for one in at.values()]
@@ -153,7 +155,7 @@ class _Sweep:
         ends = [min(*each, ridge) / 2, ridge, max(*each, ridge) * 1.5]
         label = f"roof: {units.flops(peak)}, {units.number(memory / 1e9)} GB/s"
         lines = []
-        for name, timed in _by_kernel(self.timed).items():
+        for name, timed in _by_kernel([one for one in self.timed if one.kernel != _NUMPY]).items():
             xs, ys = [*map(intensity, timed)], [one.rate / unit for one in timed]
             lines.append(Line(name, xs, ys, self.styles[name], "points", timed[0].peer))
         roof = [min(peak, memory * x) / unit for x in ends]
@@ -172,6 +174,7 @@ class _Sweep:
         heading = Chart(f"ladder-{self.kind}", f"GEMM kernels, {self.name}", caption)
         charts: list[Chart | None] = [_ladder(heading, kernels, self.styles)]
         if copied := _by_kernel([one for one in self.timed if one.rate_with_transfers]):
+            copied |= {name: timed for name, timed in kernels.items() if name == _NUMPY}
             caption = "A and B come from pinned host memory, and C goes back, in the time."
             title = f"GEMM kernels with transfers, {self.name}"
             heading = Chart(f"ladder-transfers-{self.kind}", title, caption)

@@ -77,7 +77,7 @@ def _cases(result: Result, skipped: list[Skip]) -> list[_Case]:
     return cases
 
 
-def _headline(cases: list[_Case]) -> Headline:
+def _headline(cases: list[_Case], peer: str = "PyTorch's fastest form") -> Headline:
     """Of one stage of one run. Its verdict is that of the case that does worst."""
     stage, run = cases[0].stage, cases[0].result.label
     compared = sorted((case for case in cases if case.peers), key=lambda case: case.least.ratio)
@@ -90,9 +90,20 @@ def _headline(cases: list[_Case]) -> Headline:
     meaning = f"{stage}, {worst.name}, over {worst.least.label}"
     if best is not worst:
         figure = f"{units.number(worst.least.ratio)} to {units.ratio(best.least.ratio)}"
-        meaning = f"{stage}, over PyTorch's fastest form: from {worst.name} to {best.name}"
+        meaning = f"{stage}, over {peer}: from ({worst.name}) to ({best.name})"
     mixed = worst.least.verdict != best.least.verdict
     return Headline(figure, meaning, "mixed" if mixed else worst.least.verdict, run)
+
+
+def _headlines(cases: list[_Case]) -> list[Headline]:
+    """DataLoader is seldom PyTorch's fastest way to load, but it is the one that most use."""
+    usual = [
+        replace(case, peers=[peer])
+        for case in cases
+        for peer in case.peers
+        if peer[0]["name"] == "DataLoader"
+    ]
+    return [_headline(cases), *([_headline(usual, "DataLoader")] if usual else [])]
 
 
 def _table(command: str, cases: list[_Case]) -> Table:
@@ -135,7 +146,7 @@ def _accuracy(case: _Case) -> LineChart:
     return LineChart(f"accuracy-{case.name}", title, caption, x, Axis("test accuracy (%)"), lines)
 
 
-def _loader_threads(cases: list[_Case], shift: int) -> LineChart:
+def _loader_threads(cases: list[_Case], name: str) -> LineChart:
     series: dict[tuple[str, bool], list[tuple[int, float, Timing]]] = {}
     for case in sorted(cases, key=lambda case: case.entry["threads"]):
         for index, (side, _, time) in enumerate(case.sides):
@@ -151,16 +162,43 @@ def _loader_threads(cases: list[_Case], shift: int) -> LineChart:
         lines.append(line)
     counts = sorted({case.entry["threads"] for case in cases})
     x = Axis("threads", log=True, ticks={count: str(count) for count in counts})
-    title = "Loader over threads" + (f", with shifts of {shift} pixels" if shift else "")
     y = Axis("million samples/s", log=True)
-    return LineChart(f"loader-threads-shift-{shift}", title, SPREAD_CAPTION, x, y, lines)
+    caption = f"DataLoader has its best number of workers throughout. {SPREAD_CAPTION}"
+    return LineChart(f"loader-{name}", f"Loader over threads, {name}", caption, x, y, lines)
+
+
+def _speedups(stages: dict[str, list[_Case]]) -> list[SpeedupChart]:
+    """All stages beside their fastest peers, then each one that has several beside all of them."""
+    overview, charts = [], []
+    for command, cases in stages.items():
+        short = command.removeprefix("bench-")
+        most = max(case.entry.get("threads", 1) for case in cases)
+        if short == "loader":  # the counts between have a chart of their own
+            cases = [case for case in cases if case.entry["threads"] in (1, most)]
+        overview += [
+            replace(case.least, label=joined(f"{short}: {case.name}", case.result.label))
+            for case in cases
+            if case.peers
+        ]
+        bars = [
+            replace(bar, label=joined(case.name, case.result.label, f"over {bar.label}"))
+            for case in cases
+            for bar in case.speedups
+        ]
+        if bars and (len(stages) == 1 or any(len(case.peers) > 1 for case in cases)):
+            title = f"{cases[0].stage.capitalize()} beside each peer"
+            charts.append(SpeedupChart(f"{short}-speedup", title, SPREAD_CAPTION, bars))
+    if overview and len(stages) > 1:
+        title = "Each stage beside PyTorch's fastest form"
+        charts.insert(0, SpeedupChart("stages", title, SPREAD_CAPTION, overview))
+    return charts
 
 
 def section(results: list[Result]) -> Section:
     intro = "Both sides get the same model, batch, precision, threads and data."
     made = Section("Beside PyTorch", intro)
     of_results = [cases for result in results if (cases := _cases(result, made.skipped))]
-    made.headlines += map(_headline, of_results)
+    made.headlines += [headline for cases in of_results for headline in _headlines(cases)]
     stages: dict[str, list[_Case]] = {}
     for cases in of_results:
         stages.setdefault(cases[0].result.command, []).extend(cases)
@@ -169,29 +207,13 @@ def section(results: list[Result]) -> Section:
         cases.sort(key=lambda case: order.index(case.name))
         made.tables.append(_table(command, cases))
 
-    bars = [
-        replace(case.least, label=joined(f"{command[6:]}: {case.name}", case.result.label))
-        for command, cases in stages.items()
-        for case in cases
-        if case.peers
-    ]
-    if bars and len(stages) > 1:
-        title = "Each stage beside PyTorch's fastest form"
-        made.charts.append(SpeedupChart("stages", title, SPREAD_CAPTION, bars))
-    for command, cases in stages.items():
-        bars = [
-            replace(bar, label=joined(case.name, case.result.label, f"over {bar.label}"))
-            for case in cases
-            for bar in case.speedups
-        ]
-        if bars:
-            title = f"{cases[0].stage.capitalize()} beside each peer"
-            made.charts.append(SpeedupChart(f"{command[6:]}-speedup", title, SPREAD_CAPTION, bars))
-
-    loaders = stages.get("bench-loader", [])
-    for shift in sorted({case.entry["shift"] for case in loaders}):
-        shifted = [case for case in loaders if case.entry["shift"] == shift]
-        if len({case.entry["threads"] for case in shifted}) > 1:
-            made.charts.append(_loader_threads(shifted, shift))
+    made.charts += _speedups(stages)
+    loaders: dict[str, list[_Case]] = {}
+    for case in stages.get("bench-loader", []):
+        name = f"batch {case.entry['batch']}, shift {case.entry['shift']}"
+        loaders.setdefault(name, []).append(case)
+    for name, cases in loaders.items():
+        if len({case.entry["threads"] for case in cases}) > 1:
+            made.charts.append(_loader_threads(cases, name))
     made.charts += map(_accuracy, stages.get("bench-pipeline", []))
     return made
