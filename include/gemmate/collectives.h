@@ -74,6 +74,8 @@ class Collectives {
 
  private:
   struct State;
+  State& state() const;
+
   std::unique_ptr<State> state_;
 };
 

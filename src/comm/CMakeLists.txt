@@ -1,6 +1,22 @@
-target_sources(gemmate PRIVATE communicator.cpp host_sharing.cpp job.cpp names.cpp mailbox.cpp ordered_sum.cpp
-                               gradient_sum.cpp placement.cpp
-                               self_transport.cpp diagnostics.cpp)
+target_sources(
+  gemmate
+  PRIVATE ccl_carrier.cpp
+          collectives.cpp
+          communicator.cpp
+          diagnostics.cpp
+          host_sharing.cpp
+          job.cpp
+          mailbox.cpp
+          names.cpp
+          ordered_sum.cpp
+          pipeline.cpp
+          placement.cpp
+          ring.cpp
+          rounds.cpp
+          route_chooser.cpp
+          route_survey.cpp
+          router.cpp
+          self_transport.cpp)
 
 if(GEMMATE_MPI)
   set(MPI_CXX_SKIP_MPICXX ON)

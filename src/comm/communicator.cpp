@@ -14,6 +14,7 @@ namespace gemmate {
 namespace {
 
 constexpr double spin_s = 500e-6;  // a sleep costs about 60 us, which would show in a short wait
+constexpr double slow_copy_bytes_per_s = 1e9;
 constexpr double nap_s = 50e-6;
 constexpr double long_wait_s = 0.02;
 constexpr double long_nap_s = 250e-6;
@@ -32,12 +33,12 @@ Communicator::Communicator(std::unique_ptr<Transport> transport, double timeout_
 
 Message Communicator::send(const void* data, std::int64_t bytes, int peer, int tag) {
   if (!failure_.empty()) throw CommError(failure_);
-  return {transport_->send(data, bytes, peer, tag), peer, false};
+  return {transport_->send(data, bytes, peer, tag), peer, false, bytes};
 }
 
 Message Communicator::receive(void* data, std::int64_t bytes, int peer, int tag) {
   if (!failure_.empty()) throw CommError(failure_);
-  return {transport_->receive(data, bytes, peer, tag), peer, false};
+  return {transport_->receive(data, bytes, peer, tag), peer, false, bytes};
 }
 
 bool Communicator::test(Message& message) {
@@ -45,9 +46,10 @@ bool Communicator::test(Message& message) {
   return message.finished;
 }
 
-void Communicator::wait_until(const std::function<int()>& awaited) {
+void Communicator::wait_until(const std::function<int()>& awaited, std::int64_t moving_bytes) {
   int peer = awaited();
   if (peer == nobody) return;
+  const double spinning_s = spin_s + static_cast<double>(moving_bytes) / slow_copy_bytes_per_s;
   double since = now_seconds();
   double next_notices = since + notice_interval_s;
   for (int next = peer; next != nobody; next = awaited()) {
@@ -61,7 +63,7 @@ void Communicator::wait_until(const std::function<int()>& awaited) {
       next_notices = now + notice_interval_s;
     }
     if (now - since > timeout_s_) give_up_on(peer);
-    if (now - since > spin_s) sleep_for(now - since > long_wait_s ? long_nap_s : nap_s);
+    if (now - since > spinning_s) sleep_for(now - since > long_wait_s ? long_nap_s : nap_s);
   }
 }
 
@@ -75,11 +77,14 @@ void Communicator::give_up_on(int peer) {
 }
 
 void Communicator::wait(std::span<Message> messages) {
+  std::int64_t bytes = 0;
+  for (const Message& message : messages) bytes += message.bytes;
   std::size_t done = 0;
-  wait_until([&] {
+  const auto awaited = [&] {
     while (done < messages.size() && test(messages[done])) ++done;
     return done < messages.size() ? messages[done].peer : nobody;
-  });
+  };
+  wait_until(awaited, bytes);
 }
 
 void Communicator::broadcast(void* data, std::int64_t bytes, int root) {

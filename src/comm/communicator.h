@@ -29,7 +29,6 @@ constexpr int gather = 8;
 constexpr int group = 9;
 constexpr int measuring = 900;
 constexpr int matmul = 1000;
-constexpr int gradient = 20000;
 }  // namespace tags
 
 /// A message on its way. One made by default is finished.
@@ -37,6 +36,7 @@ struct Message {
   Transport::Ticket ticket = 0;
   int peer = -1;
   bool finished = true;
+  std::int64_t bytes = 0;
 };
 
 /// Messages and small collectives, none of which waits longer than the timeout.
@@ -68,8 +68,9 @@ class Communicator {
   static constexpr int nobody = -1;
   /// Polls `awaited`, which returns the rank that it still waits for, until it returns `nobody`.
   /// Spins at first, then sleeps between polls. Throws CommError, naming the rank, if it returns
-  /// the same rank for the whole timeout.
-  void wait_until(const std::function<int()>& awaited);
+  /// the same rank for the whole timeout. A message moves only while both ends poll, so the
+  /// spinning lasts as long as `moving_bytes` should take.
+  void wait_until(const std::function<int()>& awaited, std::int64_t moving_bytes = 0);
   /// Says that what is awaited has come nearer, so that wait_until spins and counts afresh.
   void note_progress() { progressed_ = true; }
   void wait(std::span<Message> messages);

@@ -1,13 +1,20 @@
 #pragma once
 
+#include <deque>
+#include <map>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <vector>
 
-#include "comm/placement.h"
-#include "gemmate/collectives.h"
+#include "comm/carrier.h"
+#include "comm/ring.h"
+#include "comm/route_chooser.h"
+#include "comm/route_survey.h"
 
 namespace gemmate {
+
+class CclCarrier;
 
 /// Runs collectives on a seat's device, one after another, by any route. The ranks of a group make
 /// the same calls in the same order.
@@ -18,10 +25,10 @@ class Router {
   ~Router();
 
   /// The ranks, in rising order and with this one, that later calls cover. At first it is all.
-  void set_group(const std::vector<int>& group);
+  void set_group(const std::vector<int>& ranks);
 
   /// Why the group cannot take `route`, and the mend; empty if it can. The same on all its ranks.
-  std::string obstacle(Route route) const;
+  std::string obstacle(Route route) const { return survey_.obstacle(route, group_.ranks); }
 
   /// Collective, while nothing is under way: makes `wanted` ready for the call and returns it, or
   /// for `automatic` the fastest route, which it may measure now. Throws InputError on an obstacle.
@@ -33,19 +40,48 @@ class Router {
   /// Does what can be done now. Returns a rank that it waits for, or Communicator::nobody once the
   /// results of all calls are complete.
   int advance();
+  /// Waits for that.
+  void finish();
 
   /// Chooses, starts and waits. Returns the route that it took.
   Route run(const Collective& call, Route wanted, Event* ready = nullptr);
-
-  /// The routes that calls have taken, joined by "+".
-  std::string routes_taken() const;
 
   /// Collective over the job. Without it, the shared memory stays until the process ends.
   void close();
 
  private:
-  struct State;
-  std::unique_ptr<State> state_;
+  struct Queued {
+    Collective call;
+    Carrier& carrier;
+    Event* ready;
+    RouteChooser* chooser;  // null unless it chose the route
+    double started_at = 0;
+  };
+  using CallClass = std::tuple<Collective::Kind, Element, int>;
+
+  /// What "auto" knows of one group.
+  struct Choices {
+    std::vector<Route> routes;
+    std::map<CallClass, RouteChooser> choosers;
+  };
+
+  CallClass class_of(const Collective& call) const;
+  Carrier& carrier(Route route);
+  std::vector<Route> routes_worth_trying();
+  void measure(RouteChooser& chooser, Collective call);
+  void enqueue(Collective call, Route route, Event* ready, RouteChooser* chooser);
+
+  Communicator& comm_;
+  const Seat& seat_;
+  RouteSurvey survey_;
+  Ring ring_;
+  Group group_;
+  std::unique_ptr<Carrier> staged_;
+  std::unique_ptr<Carrier> direct_;
+  std::unique_ptr<CclCarrier> ccl_;
+  std::map<std::vector<int>, Choices> choices_by_group_;
+  Choices* choices_ = nullptr;
+  std::deque<Queued> queue_;
 };
 
 }  // namespace gemmate

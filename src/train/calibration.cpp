@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 
 #include "core/clock.h"
 
@@ -35,29 +36,32 @@ StepBalancer::Estimate time_steps(Stepper& stepper, std::int64_t step_rows, std:
           .slowdown = {mean_probe_s(stepper, rows) / many_s}};
 }
 
-double time_staging(Stream& stream, void* device, void* host, std::int64_t bytes) {
-  return least_of_three([&] {
-    const double start = now_seconds();
-    stream.copy(host, device, bytes);
-    stream.synchronize();
-    stream.copy(device, host, bytes);
-    stream.synchronize();
-    return now_seconds() - start;
-  });
-}
-
-double time_sum(const Wiring& wiring, int peer, MatrixView sample) {
-  Communicator& comm = wiring.comm;
-  GradientSum sum = wiring.sum({std::min(comm.rank(), peer), std::max(comm.rank(), peer)}, sample,
-                               0, sample.cols, 0);
+double time_sum(const Wiring& wiring, const std::vector<int>& group, MatrixView sample) {
+  wiring.router->set_group(group);
   const auto time_once = [&] {
     const double start = now_seconds();
-    sum.start();
-    comm.wait_until([&] { return sum.advance(); });
+    wiring.router->run(Wiring::sum_of(sample, false), wiring.seat.route);
     return now_seconds() - start;
   };
-  time_once();  // opens the connection, and brings the two together
+  time_once();  // opens the connection, and brings the ranks together
   return least_of_three(time_once);
+}
+
+// What summing `sample` with the fastest rank costs this one.
+double time_link(const Wiring& wiring, int fastest, MatrixView sample) {
+  const int me = wiring.comm.rank();
+  std::vector<int> all(wiring.comm.size());
+  std::iota(all.begin(), all.end(), 0);
+  wiring.router->set_group(all);
+  // NCCL takes about a second to connect each new group, and the whole job's is needed anyway.
+  if (wiring.router->obstacle(Route::ccl).empty()) return time_sum(wiring, all, sample);
+  double link_s = std::numeric_limits<double>::infinity();
+  for (const int other : all) {
+    if (other == fastest || (me != fastest && me != other)) continue;
+    const std::vector<int> pair = {std::min(other, fastest), std::max(other, fastest)};
+    link_s = std::min(link_s, time_sum(wiring, pair, sample));
+  }
+  return link_s;
 }
 
 }  // namespace
@@ -83,19 +87,9 @@ Calibration calibrate(const Wiring& wiring, Engine& engine, Network& network, St
 
   const MatrixView gradients = network.gradients().all();
   MatrixView sample = gradients.block(0, 0, 1, std::min(link_sample_values, gradients.cols));
-  const std::int64_t bytes = sample.cols * size_of(sample.type);
-  const Buffer staging =
-      engine.device.info().is_cpu() ? Buffer() : engine.device.allocate_pinned(bytes);
-  if (staging) sample.data = staging.get();
-  const std::vector<double> staging_s = comm.all_gather(
-      staging ? time_staging(*engine.stream, gradients.data, sample.data, bytes) : 0);
-  double link_s = std::numeric_limits<double>::infinity();
-  for (int other = 0; other < comm.size(); ++other) {
-    if (other == fastest || (comm.rank() != fastest && comm.rank() != other)) continue;
-    const double sum_s = time_sum(wiring, comm.rank() == other ? fastest : other, sample);
-    link_s = std::min(link_s, sum_s + std::max(staging_s[fastest], staging_s[other]));
-  }
-  const std::vector<double> links_s = comm.all_gather(link_s);
+  if (wiring.send_bf16) sample.type = DType::bf16;
+  engine.stream->synchronize();
+  const std::vector<double> links_s = comm.all_gather(time_link(wiring, fastest, sample));
   const double samples_in_all =
       static_cast<double>(gradients.cols) / static_cast<double>(sample.cols);
   for (int rank = 0; rank < comm.size(); ++rank) {

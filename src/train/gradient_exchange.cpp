@@ -4,6 +4,8 @@
 #include <atomic>
 #include <future>
 
+#include "device/combine.h"
+
 namespace gemmate {
 
 std::vector<Bucket> plan_buckets(const ParameterLayout& layout) {
@@ -19,60 +21,62 @@ std::vector<Bucket> plan_buckets(const ParameterLayout& layout) {
   return buckets;
 }
 
-GradientSum Wiring::sum(const std::vector<int>& group, MatrixView gradient, std::int64_t first,
-                        std::int64_t count, int channel) const {
-  std::vector<std::byte*> shifted = neighbours;
-  for (std::byte*& part : shifted) {
-    if (part != nullptr) part += first * size_of(gradient.type);
-  }
-  return {
-      comm,
-      group,
-      {gradient.block(0, first, 1, count).data, gradient.type, count, send_bf16, channel, shifted}};
+Collective Wiring::sum_of(MatrixView values, bool padded) {
+  return {.send = values.data,
+          .receive = values.data,
+          .count = values.cols,
+          .element = element_of(values.type),
+          .padded = padded};
 }
 
 GradientExchange::GradientExchange(const Wiring& wiring, Engine& engine, Network& network,
-                                   const std::vector<int>& group)
-    : comm_(wiring.comm),
-      engine_(engine),
-      gradients_(network.gradients().data()),
-      download_(engine.device.create_stream()),
-      upload_(engine.device.create_stream()),
-      uploaded_(engine.device.create_event()) {
+                                   std::vector<int> group)
+    : wiring_(wiring), router_(*wiring.router), engine_(engine), group_(std::move(group)) {
   Device& device = engine.device;
-  if (!device.info().is_cpu()) staging_ = device.allocate_pinned(network.gradients().bytes());
-  MatrixView host = network.gradients().all();
-  if (staging_) host.data = staging_.get();
+  const MatrixView gradients = network.gradients().all();
+  MatrixView sent = gradients;
+  if (wiring.send_bf16) {
+    sent.type = DType::bf16;
+    narrowed_ = device.allocate(sent.cols * size_of(sent.type) + Collective::padding_bytes);
+    sent.data = narrowed_.get();
+  }
   for (const Bucket& bucket : plan_buckets(network.layout())) {
     const std::int64_t first = network.layout().start(bucket.first_layer);
     const std::int64_t count = network.layout().start(bucket.end_layer) - first;
-    const auto channel = static_cast<int>(lanes_.size());
-    lanes_.push_back({first * size_of(host.type), count * size_of(host.type),
-                      wiring.sum(group, host, first, count, channel), device.create_event(),
+    const MatrixView part = sent.block(0, first, 1, count);
+    const bool padded = !device.info().is_cpu() && first + count == sent.cols;
+    lanes_.push_back({gradients.block(0, first, 1, count), part, Wiring::sum_of(part, padded),
                       device.create_event()});
   }
   // Between hosts a message moves only while MPI is called. On one host, moving it is work for the
   // very cores that compute, so there is nothing to overlap.
-  const bool remote = std::ranges::any_of(group, [&](int rank) {
-    return wiring.seat.host_of_rank[rank] != wiring.seat.host_of_rank[comm_.rank()];
-  });
-  needs_poller_ = !staging_ && remote && lanes_.size() > 1 && comm_.allows_threads();
+  const std::vector<int>& hosts = wiring.seat.host_of_rank;
+  const bool remote = std::ranges::any_of(
+      group_, [&](int rank) { return hosts[rank] != hosts[wiring.comm.rank()]; });
+  needs_poller_ =
+      device.info().is_cpu() && remote && lanes_.size() > 1 && wiring.comm.allows_threads();
+}
+
+void GradientExchange::choose_routes() {
+  router_.set_group(group_);
+  for (Lane& lane : lanes_) {
+    lane.route = router_.choose(lane.sum, wiring_.seat.route);
+    wiring_.routes_taken->insert(name_of(lane.route));
+  }
+}
+
+void GradientExchange::compute(const Program& segment, Lane& lane) {
+  segment.run();
+  if (narrowed_) engine_.stream->run(ConvertOp{lane.gradients, lane.sent});
+  engine_.stream->mark(*lane.computed);
 }
 
 void GradientExchange::run_segments(std::span<const Program> segments) {
   started_ = 0;
   if (needs_poller_) return run_beside_poller(segments);
   for (std::size_t i = 0; i < lanes_.size(); ++i) {
-    segments[i].run();
-    Lane& lane = lanes_[i];
-    if (staging_) {
-      engine_.stream->mark(*lane.computed);
-      download_->wait_for(*lane.computed);
-      download_->copy(staging_.get() + lane.offset, gradients_ + lane.offset, lane.bytes);
-      download_->mark(*lane.on_host);
-    } else if (i + 1 < lanes_.size()) {
-      advance(i + 1);
-    }
+    compute(segments[i], lanes_[i]);
+    if (i + 1 < lanes_.size()) start_sums(i + 1);
   }
 }
 
@@ -80,50 +84,33 @@ void GradientExchange::run_beside_poller(std::span<const Program> segments) {
   // Socket buffers hold more than a 10 Gbit/s link carries in this time.
   constexpr std::chrono::microseconds interval(500);
   // Until the first bucket is ready, polling would only take time from the kernels.
-  segments.front().run();
+  compute(segments.front(), lanes_.front());
   std::atomic<std::size_t> computed = 1;
   std::future<void> poller;
   {
     std::promise<void> running;  // its end, by exception too, stops the poller
     poller = std::async(std::launch::async, [&, stop = running.get_future()] {
-      while (stop.wait_for(interval) == std::future_status::timeout) advance(computed);
+      while (stop.wait_for(interval) == std::future_status::timeout) start_sums(computed);
     });
-    for (const Program& segment : segments.subspan(1)) {
-      segment.run();
-      ++computed;
-    }
+    for (; computed < lanes_.size(); ++computed) compute(segments[computed], lanes_[computed]);
     running.set_value();
   }
   poller.get();
 }
 
-int GradientExchange::advance(std::size_t lanes_on_host) {
-  for (; started_ < lanes_on_host; ++started_) {
-    lanes_[started_].sum.start();
-    lanes_[started_].finished = false;
+void GradientExchange::start_sums(std::size_t lanes) {
+  for (; started_ < lanes; ++started_) {
+    const Lane& lane = lanes_[started_];
+    router_.start(lane.sum, lane.route, lane.computed.get());
   }
-  int awaited = started_ < lanes_.size() ? comm_.rank() : Communicator::nobody;
-  for (Lane& lane : std::span(lanes_).first(started_)) {
-    if (lane.finished) continue;
-    const int peer = lane.sum.advance();
-    lane.finished = peer == Communicator::nobody;
-    if (!lane.finished) {
-      awaited = peer;
-    } else if (staging_) {
-      upload_->copy(gradients_ + lane.offset, staging_.get() + lane.offset, lane.bytes);
-    }
-  }
-  return awaited;
+  router_.advance();
 }
 
 void GradientExchange::finish() {
-  std::size_t on_host = started_;
-  comm_.wait_until([&] {
-    while (on_host < lanes_.size() && lanes_[on_host].on_host->reached()) ++on_host;
-    return advance(on_host);
-  });
-  upload_->mark(*uploaded_);
-  engine_.stream->wait_for(*uploaded_);
+  start_sums(lanes_.size());
+  router_.finish();
+  if (!narrowed_) return;
+  for (const Lane& lane : lanes_) engine_.stream->run(ConvertOp{lane.sent, lane.gradients});
 }
 
 }  // namespace gemmate

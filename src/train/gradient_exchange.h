@@ -2,11 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <span>
 #include <vector>
 
-#include "comm/gradient_sum.h"
-#include "comm/placement.h"
+#include "comm/router.h"
 #include "train/network.h"
 
 namespace gemmate {
@@ -26,18 +26,20 @@ struct Wiring {
   const Seat& seat;
   bool send_bf16 = false;
   std::vector<std::byte*> neighbours = {};  ///< by rank, or empty: its replica, if shared
+  Router* router = nullptr;                 ///< null in a job of one rank
+  std::set<std::string_view>* routes_taken = nullptr;
 
-  /// The sum of `count` values from `first` on, in a host copy of the gradient.
-  GradientSum sum(const std::vector<int>& group, MatrixView gradient, std::int64_t first,
-                  std::int64_t count, int channel) const;
+  /// The sum, in place, of a run of gradients of the type that travels.
+  static Collective sum_of(MatrixView values, bool padded);
 };
 
 /// Sums a network's gradients over a group of ranks, each bucket while later ones are computed.
 class GradientExchange {
  public:
-  GradientExchange(const Wiring& wiring, Engine& engine, Network& network,
-                   const std::vector<int>& group);
+  GradientExchange(const Wiring& wiring, Engine& engine, Network& network, std::vector<int> group);
 
+  /// Collective, before each step. It may take the time to measure the routes.
+  void choose_routes();
   /// Runs one segment for each bucket, and starts each bucket's sum when its segment ends.
   void run_segments(std::span<const Program> segments);
   /// Afterwards, work on the engine's stream sees the summed gradients.
@@ -45,25 +47,22 @@ class GradientExchange {
 
  private:
   struct Lane {
-    std::int64_t offset;  // this and the next in bytes
-    std::int64_t bytes;
-    GradientSum sum;
+    MatrixView gradients;
+    MatrixView sent;  // the same, unless they travel as bf16
+    Collective sum;
     std::unique_ptr<Event> computed;
-    std::unique_ptr<Event> on_host;
-    bool finished = false;
+    Route route = Route::staged;
   };
 
+  void compute(const Program& segment, Lane& lane);
   void run_beside_poller(std::span<const Program> segments);
-  /// Returns a rank that it waits for, or Communicator::nobody.
-  int advance(std::size_t lanes_on_host);
+  void start_sums(std::size_t lanes);
 
-  Communicator& comm_;
+  const Wiring& wiring_;
+  Router& router_;
   Engine& engine_;
-  std::byte* gradients_;
-  Buffer staging_;  // null on the CPU
-  std::unique_ptr<Stream> download_;
-  std::unique_ptr<Stream> upload_;
-  std::unique_ptr<Event> uploaded_;
+  std::vector<int> group_;
+  Buffer narrowed_;
   std::vector<Lane> lanes_;
   std::size_t started_ = 0;
   bool needs_poller_ = false;

@@ -8,6 +8,7 @@
 #include "core/views.h"
 #include "data/loader.h"
 #include "device/random_fill.h"
+#include "gemmate/collectives.h"
 #include "gemmate/error.h"
 
 namespace gemmate {
@@ -80,7 +81,8 @@ FlatTensor::FlatTensor(Device& device, Stream& stream, const ParameterLayout& la
     : stream_(stream),
       layout_(layout),
       type_(type),
-      buffer_(storage != nullptr ? Buffer(storage, [](std::byte*) {}) : device.allocate(bytes())) {
+      buffer_(storage != nullptr ? Buffer(storage, [](std::byte*) {})
+                                 : device.allocate(bytes() + Collective::padding_bytes)) {
   stream_.fill_bytes(data(), 0, bytes());
 }
 

@@ -234,6 +234,7 @@ Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double mo
       work.rows += pass.shape.rows;
     }
 
+    if (exchange_ && ends_step) exchange_->choose_routes();
     loader_.acquire(burst.delivery, stream);
     stream.mark(*outcome.marks[0]);
     if (whole) {

@@ -79,6 +79,7 @@ class Trainer {
     for (std::vector<double>* values : {&scaling_.mean, &scaling_.deviation}) {
       comm_.broadcast(values->data(), static_cast<std::int64_t>(values->size() * sizeof(double)));
     }
+    open_routes();
     std::byte* const block = share_replica();
     comm_.together([&] {
       replica_ = std::make_unique<Replica>(engine_, config_, spec_, memory.capacity, block);
@@ -88,9 +89,17 @@ class Trainer {
     return resuming;
   }
 
+  // A lone rank sends nothing, but a route that it names must still be one that it could take.
+  void open_routes() {
+    if (comm_.size() == 1 && seat_.route == Route::automatic) return;
+    wiring_.router = &router_.emplace(comm_, seat_);
+    wiring_.routes_taken = &routes_taken_;
+  }
+
   // CPU ranks on one host keep their replicas where the others can reach them.
   std::byte* share_replica() {
-    const bool wanted = seat_.device->info().is_cpu() && seat_.ranks_on_device > 1;
+    const bool wanted =
+        seat_.device->info().is_cpu() && seat_.ranks_on_device > 1 && seat_.route != Route::direct;
     if (std::ranges::count(comm_.all_gather<char>(wanted ? 1 : 0), 1) == 0) return nullptr;
     window_ = comm_.share_memory(wanted ? Replica::block_bytes(spec_) : 0);
     if (!window_ || !wanted) return nullptr;
@@ -101,6 +110,7 @@ class Trainer {
   void close_window() {
     comm_.barrier();
     if (window_) window_->close();
+    if (router_) router_->close();
   }
 
   std::optional<StepBalancer> measure_ranks() {
@@ -132,6 +142,8 @@ class Trainer {
     Status status;
     if (active) {
       status.work = stepper_->run(last.split, history.step(), last.orders.steps, 2 * round_s);
+      if (SharedUpdate::serves(wiring_, ranks_with_rows(last.split)))
+        routes_taken_.insert(name_of(Route::staged));
       if (last.orders.send_hash) status.weights_hash = replica_->network().weights().hash();
     } else if (probe_rows_ > 0 && now_seconds() > next_probe_s_ && !coordinator.behind()) {
       status.work = probe();
@@ -210,6 +222,7 @@ class Trainer {
     report_.share = result.shares.back().shares[comm_.rank()];
     report_.utilization = history.seconds() > 0 ? report_.compute_s / history.seconds() : 0;
     report_.kernel = join(engine_.kernels_used, "+");
+    report_.route = join(routes_taken_, "+");
     result.ranks = gather_reports(comm_, seat_, report_);
     comm_.together([&] {
       result.state = save(history);
@@ -254,6 +267,8 @@ class Trainer {
   Engine engine_;
   Wiring wiring_;
   std::unique_ptr<SharedWindow> window_;
+  std::optional<Router> router_;
+  std::set<std::string_view> routes_taken_;
   Scaling scaling_;
   std::int64_t first_step_ = 0;
   std::unique_ptr<Replica> replica_;

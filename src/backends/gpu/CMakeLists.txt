@@ -1,9 +1,9 @@
 # Tilings are plain arithmetic, so they are built, and tested, without a toolkit.
 target_sources(gemmate PRIVATE tiling.cpp)
 
-set(portable_kernels elementwise.cu finish.cu ladder.cu optimizer.cu reductions.cu
+set(portable_kernels combine.cu elementwise.cu finish.cu ladder.cu optimizer.cu reductions.cu
                      register_tiled.cu)
-set(portable_host backend.cpp gemm.cpp launcher.cpp stream.cpp)
+set(portable_host backend.cpp collectives.cpp gemm.cpp launcher.cpp stream.cpp)
 
 if(GEMMATE_CUDA)
   include(nvidia/Cuda.cmake)

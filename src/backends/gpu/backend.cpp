@@ -2,6 +2,7 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "backends/gpu/collectives.h"
 #include "backends/gpu/gemm.h"
 #include "backends/gpu/instruments.h"
 #include "backends/gpu/stream.h"
@@ -81,6 +82,16 @@ class GpuDevice final : public Device {
     return {static_cast<std::byte*>(memory), Destroyer<free_pinned_bytes>{}};
   }
 
+  Buffer pin(std::byte* memory, std::int64_t bytes) override {
+    select(gpu_);
+    if (GEMMATE_GPU(HostRegister)(memory, bytes, GEMMATE_GPU(HostRegisterPortable)) !=
+        GEMMATE_GPU(Success)) {
+      static_cast<void>(GEMMATE_GPU(GetLastError)());
+      return nullptr;
+    }
+    return {memory, Destroyer<GEMMATE_GPU(HostUnregister)>{}};
+  }
+
   std::unique_ptr<Stream> create_stream() override { return make_stream(gpu_); }
   std::unique_ptr<Stream> borrow_stream(void* handle) override {
     return wrap_stream(gpu_, static_cast<StreamHandle>(handle));
@@ -93,19 +104,23 @@ class GpuDevice final : public Device {
     return make_plan(gpu_, op, "auto", route_auto);
   }
 
-  std::string collectives_library() override {
-    // RCCL has NCCL's interface. 22105 is 2.21.5.
-    const auto ask =
-        reinterpret_cast<int (*)(int*)>(find_function(collectives_file, "ncclGetVersion"));
-    int code = 0;
-    if (ask == nullptr || ask(&code) != 0) return {};
-    return concat(collectives_name, " ", code / 10000, ".", code / 100 % 100, ".", code % 100);
+  std::string collectives_library() override { return collectives_version(); }
+
+  VendorLibrary* vendor_collectives() override {
+    if (!collectives_) collectives_ = load_collectives(gpu_);
+    return collectives_.get();
+  }
+
+  void combine(Stream& stream, const CombineOp& op) override {
+    Launcher launcher(gpu_, handle_of(stream), nullptr);
+    launch(launcher, op);
   }
 
  private:
   DeviceInfo info_;
   GpuTraits gpu_;
   std::vector<GemmKernel> kernels_;
+  std::unique_ptr<VendorLibrary> collectives_;
 };
 
 int driver_version() {

@@ -38,15 +38,15 @@ struct Channel {
   std::deque<Incoming> receives;
 };
 
-struct alignas(256) Block {
-  std::array<std::byte, 256> bytes;
+struct alignas(4096) Block {
+  std::array<std::byte, 4096> bytes;
 };
 
 struct Network {
   explicit Network(int ranks) : barrier(ranks), windows(ranks) {}
 
   std::barrier<> barrier;
-  std::vector<std::vector<Block>> windows;
+  std::vector<std::deque<std::vector<Block>>> windows;  // by rank, the oldest first
   std::mutex mutex;
   std::map<std::tuple<int, int, int>, Channel> channels;  // by sender, receiver and tag
   std::set<Ticket> unfinished;
@@ -112,12 +112,13 @@ class ThreadTransport final : public Transport {
 
   // Ranks 0 and 1 share memory, then 2 and 3, and so on, so that jobs mix both ways of summing.
   std::unique_ptr<SharedWindow> share_memory(std::int64_t bytes) override {
-    network_.windows[rank_] = std::vector<Block>((bytes + sizeof(Block) - 1) / sizeof(Block));
+    network_.windows[rank_].emplace_back((bytes + sizeof(Block) - 1) / sizeof(Block));
     network_.barrier.arrive_and_wait();
     std::vector<std::byte*> parts(size_);
     for (int rank = rank_ / 2 * 2; rank < std::min(size_, rank_ / 2 * 2 + 2); ++rank) {
-      parts[rank] = reinterpret_cast<std::byte*>(network_.windows[rank].data());
+      parts[rank] = reinterpret_cast<std::byte*>(network_.windows[rank].back().data());
     }
+    network_.barrier.arrive_and_wait();
     return std::make_unique<ThreadWindow>(parts);
   }
 
