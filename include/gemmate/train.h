@@ -44,6 +44,7 @@ struct TrainConfig {
   bool send_bf16 = false;       ///< halves the gradient traffic
   double checkpoint_interval_s = 300;
   int shift = 0;  ///< each training image moves at random by up to this many pixels each way
+  bool return_state = true;  ///< else the result has none, and there is no last checkpoint
 };
 
 /// All that is needed to go on training.

@@ -28,5 +28,6 @@ void bind_matmul(nb::module_& module);
 void bind_train(nb::module_& module);
 void bind_bench(nb::module_& module);
 void bind_bench_scaling(nb::module_& module);
+void bind_train_bench(nb::module_& module);
 
 }  // namespace gemmate::python

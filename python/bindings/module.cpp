@@ -16,4 +16,5 @@ NB_MODULE(_core, module) {
   bind_train(module);
   bind_bench(module);
   bind_bench_scaling(module);
+  bind_train_bench(module);
 }

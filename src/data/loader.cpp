@@ -5,6 +5,7 @@
 #include <limits>
 #include <numeric>
 
+#include "backends/cpu/team.h"
 #include "core/numbers.h"
 #include "core/random.h"
 #include "core/text.h"
@@ -137,12 +138,14 @@ void Loader::gather_features(std::span<const std::int64_t> rows, std::byte* to) 
   const auto* const first = static_cast<const std::byte*>(from.data);
   const auto threads = static_cast<int>(std::clamp<std::int64_t>(
       count * bytes / least_bytes_a_thread, 1, std::max(1, options_.threads)));
-#pragma omp parallel for schedule(static) num_threads(threads)
-  for (std::int64_t i = 0; i < count; ++i) {
-    const std::byte* const next = first + rows[std::min(i + rows_ahead, count - 1)] * stride;
-    for (std::int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(next + at);
-    std::memcpy(to + i * feature_bytes_, first + rows[i] * stride, bytes);
-  }
+  cpu::run_team(threads, [&](const cpu::Team& team) {
+    const cpu::Range mine = team.share(count);
+    for (std::int64_t i = mine.first; i < mine.end(); ++i) {
+      const std::byte* const next = first + rows[std::min(i + rows_ahead, count - 1)] * stride;
+      for (std::int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(next + at);
+      std::memcpy(to + i * feature_bytes_, first + rows[i] * stride, bytes);
+    }
+  });
 }
 
 Delivery Loader::load(std::span<const std::int64_t> rows, std::span<const StepScalars> scalars) {

@@ -225,13 +225,14 @@ class Trainer {
     report_.route = join(routes_taken_, "+");
     result.ranks = gather_reports(comm_, seat_, report_);
     comm_.together([&] {
-      result.state = save(history);
+      if (config_.return_state) result.state = save(history);
       for (const RankReport& rank : result.ranks) {
         if (rank.weights_hash == result.ranks.front().weights_hash) continue;
         throw RunError(concat("the weights of ranks 0 and ", rank.rank,
                               " differ; one of their devices may be faulty"));
       }
-      if (comm_.rank() == 0 && hooks_.checkpoint) hooks_.checkpoint(result.state);
+      if (config_.return_state && comm_.rank() == 0 && hooks_.checkpoint)
+        hooks_.checkpoint(result.state);
     });
     if (!result.stopped) test(result);
     return result;

@@ -30,6 +30,7 @@ from gemmate.cli.measuring import Measuring
 from gemmate.files import replacing
 
 _SIGNALLED = "ended by "
+_open_runs: list["Run"] = []
 
 
 def _now() -> str:
@@ -103,6 +104,12 @@ class Run:
         self._measuring = Measuring(self.job, self.folder, self.result, self.say)
         self._measuring.start(placement, self._levels, bool(self.result["config"].get("profile")))
         return self._measuring
+
+    def save(self) -> None:
+        """Writes the result as it stands, so that it survives whatever comes next."""
+        with self._result_lock:
+            if self.leads:
+                self._write(self.result)
 
     def defer_signals(self) -> None:
         """From now on, signals become requests that `poll` hands out, and do not end the run."""
@@ -223,16 +230,23 @@ def start_run(
     timeout: float,
     continues: Path | None = None,
 ) -> Iterator[Run]:
-    """Joins the launcher's job. However the block ends, result.json says how."""
+    """Joins the launcher's job. However the block ends, result.json says how.
+
+    A run within another shares its job, and leaves signals to it.
+    """
     if not timeout > 0:
         failure.reject_arguments("--timeout must be a positive number of seconds")
-    run = Run(Job.join(timeout), command, config, json)
-    signals.watch(run._on_signal)
+    run = Run(_open_runs[0].job if _open_runs else Job.join(timeout), command, config, json)
+    if not _open_runs:
+        signals.watch(run._on_signal)
+    _open_runs.append(run)
     try:
         run._open_folder(out, continues)
         yield run
         run._finish()
     except Exception as error:
         run._fail(error)
+    finally:
+        _open_runs.pop()
     if run.result["status"] != "ok":
         sys.exit(failure.FAILED)

@@ -9,6 +9,8 @@ from typer import Option
 from gemmate import _core
 from gemmate._core import GemmBenchCase, InputError, KernelTiming
 from gemmate.cli import options, summary
+from gemmate.cli.bench import flags
+from gemmate.cli.bench.numpy_peer import add_numpy
 from gemmate.cli.failure import printable
 from gemmate.cli.run import start_run
 
@@ -112,7 +114,8 @@ def gemm(
     transfers: Annotated[
         bool, Option(help="On a GPU, also time with copies from and to the host.")
     ] = True,
-    device: Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda[:N] or hip[:N].")] = "auto",
+    numpy: Annotated[bool, Option(help="Afterwards, also time NumPy on the CPU.")] = False,
+    device: flags.OneDevice = "auto",
     threads: Annotated[
         int, Option(min=0, max=1024, metavar="N", help="CPU threads; 0 takes all cores.")
     ] = 0,
@@ -148,6 +151,8 @@ def gemm(
             peak_flops=_peak_flops(cases),
             memory_bytes_per_s=_core.bench_memory(settings.device, threads),
         )
+        if numpy:
+            add_numpy(run, threads, samples)
         if ratios:
             run.say(_ratio_table(ratios))
         run.say(f"On {info.name} ({info.architecture})")

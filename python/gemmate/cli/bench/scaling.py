@@ -8,7 +8,7 @@ from gemmate import _core
 from gemmate._core import InputError, ScalingResult
 from gemmate.cli import options, summary
 from gemmate.cli.run import start_run
-from gemmate.launch import local, mpi
+from gemmate.launch import local
 
 
 def _start_ranks(wanted: int) -> str:
@@ -19,8 +19,6 @@ def _start_ranks(wanted: int) -> str:
     if ranks == 1:
         return ""
     try:
-        if not mpi.linked():
-            raise InputError("this gemmate has no MPI; 'gemmate doctor' says why")
         local.rerun_on_ranks(ranks)
     except InputError as error:
         if wanted:

@@ -1,0 +1,139 @@
+"""Runs the stages of `bench all`, so that none can take another's results with it."""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+from typer import Context
+
+from gemmate import _core
+from gemmate.cli import folder, options
+from gemmate.cli.bench.peer import Skipped
+from gemmate.cli.bench.stage import Entry, Stage
+from gemmate.launch import local
+from gemmate.launch.workload import THIS_PROGRAM
+
+# Those on several ranks come last, since a rank that dies ends the job.
+_ONE_RANK = ("gemm", "loader", "model", "study")
+STAGES = (*_ONE_RANK, "pipeline", "scaling")
+_NEED_RANKS = ("sync", "allreduce")
+
+_PASSED_ON = ("workload", "precision", "data", "device", "threads", "contend", "timeout")
+_LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_STEP_NUM_")
+_POLL_S = 0.5
+
+
+def _own_words(name: str, stage: Stage) -> list[str]:
+    """What makes a command that has no --quick short."""
+    if name == "gemm":
+        sides = (
+            [256 << step for step in range(5)] if stage.mine.device != "cpu" else [64, 256, 1024]
+        )
+        shapes = [f"--shape={side},{side},{side}" for side in sides]
+        return ["--numpy", *(["--samples=5", "--seconds=0.1", *shapes] if stage.quick else [])]
+    if name == "scaling":
+        alone = ["--ranks=1"] if local.under_launcher() and stage.run.job.size == 1 else []
+        return [*alone, *(["--shape=1024,1024,1024", "--samples=3"] if stage.quick else [])]
+    if name == "allreduce":
+        return []
+    return []
+
+
+def _words(name: str, taken: set[str], stage: Stage) -> list[str]:
+    """Those of this command's flags that the stage's command takes."""
+    config = dict(stage.run.result["config"])
+    firsts = {
+        "scaling": ("threads", "precision"),
+        **dict.fromkeys(_ONE_RANK, ("threads", "contend")),
+    }
+    config |= {key: options.words(config[key])[0] for key in firsts.get(name, ())}
+    if name in _ONE_RANK:
+        config["device"] = stage.mine.device
+    passed = (*_PASSED_ON, "seconds") if "quick" in taken else _PASSED_ON
+    words = [f"--{key}={config[key]}" for key in passed if key in taken and config[key] is not None]
+    words += [f"--{key}" for key in ("quick", "profile", "compile") if key in taken and config[key]]
+    words += ["--no-compile"] if "compile" in taken and config["compile"] is False else []
+    return [*words, *_own_words(name, stage), f"--out={stage.run.folder / name}"]
+
+
+class Runner:
+    """Collective."""
+
+    def __init__(self, context: Context, stage: Stage) -> None:
+        assert context.parent
+        self._commands: Any = context.parent.command.commands  # type: ignore[attr-defined]
+        self._stage, self._run = stage, stage.run
+        # The launcher may bind rank 0 to a core. The other ranks rest, so it may borrow theirs.
+        masks = self._run.job.all_gather(json.dumps(list(os.sched_getaffinity(0))))
+        here = (rank.rank for rank in stage.ranks if rank.host == stage.mine.host)
+        self._cores = {core for rank in here for core in json.loads(masks[rank])}
+
+    def _start(self, command: list[str]) -> subprocess.Popen[bytes]:
+        prctl, set_parent_death_signal = ctypes.CDLL(None).prctl, 1
+
+        def prepare() -> None:
+            prctl(set_parent_death_signal, signal.SIGTERM)
+            with suppress(OSError):
+                os.sched_setaffinity(0, self._cores)
+
+        alone = {
+            name: value
+            for name, value in os.environ.items()
+            if not (local.under_launcher() and name.startswith(_LAUNCHER_VARIABLES))
+        }
+        return subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=sys.stderr, env=alone, preexec_fn=prepare
+        )
+
+    def _in_a_child(self, command: list[str]) -> int:
+        """Of rank 0. The other ranks hear from it all along, so that none times out."""
+        with self._run.together():
+            child = self._start(command) if self._run.leads else None
+        pause_s = min(_POLL_S, self._run.result["config"]["timeout"] / 4)
+        while True:
+            if child:
+                with suppress(subprocess.TimeoutExpired):
+                    child.wait(pause_s if self._run.job.size > 1 else None)
+            else:
+                time.sleep(pause_s)
+            status = json.loads(self._run.broadcast(json.dumps(child and child.returncode)))
+            if status is not None:
+                return int(status)
+
+    def _on_these_ranks(self, name: str, words: list[str]) -> int:
+        try:
+            self._commands[name].main(words, f"gemmate bench {name}", standalone_mode=False)
+        except SystemExit as ended:
+            return int(ended.code or 0)
+        return 0
+
+    def _status_of(self, name: str) -> int:
+        taken = {parameter.name for parameter in self._commands[name].params}
+        words = _words(name, taken, self._stage)
+        if self._run.job.size > 1 and name not in _ONE_RANK:
+            return self._on_these_ranks(name, words)
+        if name not in _NEED_RANKS:
+            return self._in_a_child([*THIS_PROGRAM, "bench", name, *words])
+        if local.under_launcher():
+            raise Skipped("it needs two or more ranks")
+        try:
+            command = local.command_on_ranks(2, ["bench", name, *words])
+        except _core.InputError as error:
+            raise Skipped(f"it needs two or more ranks, but {error}") from None
+        return self._in_a_child(command)
+
+    def run(self, name: str) -> Entry:
+        try:
+            status = self._status_of(name)
+        except Skipped as reason:
+            return {"status": "skipped", "skipped": str(reason)}
+        if status == 0:
+            return {"status": "ok"}
+        cause = folder.read_result(self._run.folder / name).get("error")
+        return {"status": "failed", "error": cause or f"its process ended with status {status}"}
