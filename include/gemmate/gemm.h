@@ -1,7 +1,10 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "gemmate/matrix.h"
 
@@ -14,9 +17,25 @@ struct GemmOptions {
   std::string kernel = "auto";
   std::string device = "cpu";
   int threads = 0;  ///< 0: every core that the process may use
+  /// Called between the parts of a long product on host memory. It may throw, to abandon the rest.
+  std::function<void()> poll = nullptr;
 };
 
-/// C = alpha A B + beta C, for operands in host memory. C must not overlap A or B.
+/// C = alpha A B + beta C, for operands in host memory. One that overlaps C is copied first.
 void gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const GemmOptions& options = {});
+
+/// How a product on a GPU fits into the caller's own work there.
+struct CallerStream {
+  void* handle = nullptr;  ///< a cudaStream_t or hipStream_t
+  /// Further streams that use the operands. The product follows their work, and they wait for it.
+  std::vector<void*> others = {};
+  /// Gives memory, aligned to 256 bytes, that stays the product's until the stream has run it.
+  /// Without this, gemmate uses memory of its own, and waits for the product.
+  std::function<void*(std::int64_t bytes)> allocate = nullptr;
+};
+
+/// Enqueues the same for operands in the memory of `options.device`, which becomes this thread's.
+void enqueue_gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const CallerStream& caller,
+                  const GemmOptions& options);
 
 }  // namespace gemmate

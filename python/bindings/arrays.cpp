@@ -86,21 +86,20 @@ ForeignArray::ForeignArray(nb::handle array, const char* name, bool writable) : 
   nb::ndarray<> changeable;
   if (writable ? !nb::try_cast(exported[0], changeable, false)
                : !nb::try_cast(exported[0], array_, false)) {
-    throw InputError(std::string(name) + " must be " + (writable ? "a writable" : "an") + " array");
+    throw InputError(name_ + " must be " + (writable ? "a writable" : "an") + " array");
   }
   if (writable) array_ = nb::ndarray<nb::ro>(changeable);
   device_ = device_label(array_.device_type(), array_.device_id(), name);
   stream_ = PyLong_AsVoidPtr(exported[1].ptr());
   if (array_.size() > 0 &&
       reinterpret_cast<std::uintptr_t>(array_.data()) % array_.itemsize() != 0) {
-    throw InputError(std::string(name) + " is not aligned to the size of its elements; copy it");
+    throw InputError(name_ + " is not aligned to the size of its elements; copy it");
   }
 }
 
 MatrixView ForeignArray::matrix() const {
   if (array_.ndim() != 2) {
-    throw InputError(std::string(name_) + " must have two dimensions, not " +
-                     std::to_string(array_.ndim()));
+    throw InputError(name_ + " must have two dimensions, not " + std::to_string(array_.ndim()));
   }
   return make_view<MatrixView>(array_, name_);
 }
@@ -109,7 +108,7 @@ void* ForeignArray::contiguous() const {
   std::int64_t count = 1;
   for (std::size_t axis = array_.ndim(); axis-- > 0;) {
     if (array_.size() > 0 && array_.shape(axis) > 1 && array_.stride(axis) != count) {
-      throw InputError(std::string(name_) + " must be contiguous");
+      throw InputError(name_ + " must be contiguous");
     }
     count *= static_cast<std::int64_t>(array_.shape(axis));
   }

@@ -43,7 +43,7 @@ class ForeignArray {
 
  private:
   nb::ndarray<nb::ro> array_;
-  const char* name_;
+  std::string name_;
   std::string device_;
   void* stream_ = nullptr;
 };

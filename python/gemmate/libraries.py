@@ -8,7 +8,8 @@ import numpy as np
 
 from gemmate._core import InputError
 
-_DLPACK_CUDA, _DLPACK_ROCM, _DLPACK_MANAGED = 2, 10, 13
+# DLPack's number for the default stream, by its kinds of GPU memory: CUDA, ROCm and managed.
+_DEFAULT_STREAMS = {2: 1, 10: 0, 13: 1}
 
 
 class Library:
@@ -19,8 +20,7 @@ class Library:
 
     def export(self, array: Any) -> tuple[Any, int]:
         """A DLPack capsule, and the handle of the stream on which the array is ready."""
-        kind, _ = array.__dlpack_device__()
-        default_stream = {_DLPACK_CUDA: 1, _DLPACK_MANAGED: 1, _DLPACK_ROCM: 0}.get(kind)
+        default_stream = _DEFAULT_STREAMS.get(array.__dlpack_device__()[0])
         try:
             return array.__dlpack__(stream=default_stream, max_version=(1, 0)), 0
         except TypeError:  # before DLPack 1.0
@@ -32,19 +32,27 @@ class Library:
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         """An uninitialised array where `like` lies, for `adopt`."""
-        if dtype == "bfloat16" or like.__dlpack_device__()[0] in (_DLPACK_CUDA, _DLPACK_ROCM):
+        if dtype == "bfloat16" or like.__dlpack_device__()[0] in _DEFAULT_STREAMS:
             raise InputError(f"gemmate cannot make such a {type(like).__name__}; give `out`")
         return np.empty(shape, dtype)
 
     def adopt(self, like: Any, filled: Any) -> Any:
         """What `empty` gave, as an array of the same library as `like`."""
-        module = sys.modules.get(type(like).__module__.partition(".")[0])
         if type(filled) is not np.ndarray or isinstance(like, np.ndarray):
             return filled
+        module = sys.modules.get(type(like).__module__.partition(".")[0])
         return getattr(module, "from_dlpack", np.asarray)(filled)
 
     def note_write(self, array: Any) -> None:
         """Tells the library that the array's memory was changed behind its back."""
+
+
+class _NumPy(Library):
+    def export(self, array: Any) -> tuple[Any, int]:
+        return array, 0  # NumPy before 2.1 shares a read-only array only as a buffer
+
+    def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
+        return np.empty(shape, dtype)
 
 
 class _Torch(Library):
@@ -85,7 +93,11 @@ class _CuPy(Library):
         return sys.modules["cupy"].empty(shape, dtype)
 
 
-_KNOWN = (("torch", "Tensor", _Torch()), ("cupy", "ndarray", _CuPy()))
+_KNOWN = (
+    ("numpy", "ndarray", _NumPy()),
+    ("torch", "Tensor", _Torch()),
+    ("cupy", "ndarray", _CuPy()),
+)
 _OTHER = Library()
 
 

@@ -1,39 +1,128 @@
 """gemmate.matmul."""
 
-import sys
-from typing import Any
+from typing import Any, Literal, Protocol, TypeVar, overload
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from gemmate import _core
-from gemmate._core import InputError
+from gemmate._core import ForeignArray, InputError, NumpyGemm, gemm_foreign
+from gemmate.libraries import library_of
 
-_FLOATS = frozenset(map(np.dtype, (np.float64, np.float32, np.float16)))
+Precision = Literal["f64", "f32", "tf32", "bf16", "f16"]
 
-
-def _host_matrix(array: Any, name: str) -> np.ndarray[Any, Any]:
-    if not isinstance(array, np.ndarray):
-        try:
-            array = np.from_dlpack(array) if hasattr(array, "__dlpack__") else np.asarray(array)
-        except (BufferError, RuntimeError, TypeError) as error:
-            raise InputError(
-                f"{name} must be an array in host memory that NumPy can view: {error}"
-            ) from error
-    if array.ndim != 2:
-        raise InputError(f"{name} must have two dimensions, not the shape {array.shape}")
-    return np.asarray(array)
+_NUMPY_FLOATS = frozenset(map(np.dtype, (np.float64, np.float32, np.float16)))
+_TYPE_NAMES = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
+_multiply_usual = NumpyGemm().multiply
 
 
-def _operand(array: Any, name: str) -> np.ndarray[Any, Any]:
-    matrix = _host_matrix(array, name)
-    if matrix.dtype in _FLOATS and matrix.flags.aligned:
-        return matrix
-    native = matrix.dtype.newbyteorder("=")
-    if native not in _FLOATS:
-        raise InputError(f"{name} holds {matrix.dtype}; convert it to float64, float32 or float16")
-    return matrix.astype(native)
+class DLPackArray(Protocol):
+    """An array of NumPy, PyTorch, CuPy or any other library that speaks DLPack."""
+
+    def __dlpack__(self) -> Any: ...
 
 
+_Array = TypeVar("_Array", bound=DLPackArray)
+
+
+def _readable(array: Any, name: str) -> Any:
+    """Turns lists, and NumPy's other byte order, into arrays that a kernel can read."""
+    if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
+        return array
+    array = np.asarray(array)
+    if array.dtype in _NUMPY_FLOATS and array.flags.aligned:
+        return array
+    native = array.dtype.newbyteorder("=")
+    if native not in _NUMPY_FLOATS:
+        raise InputError(f"{name} holds {array.dtype}; convert it to float64, float32 or float16")
+    return array.astype(native)
+
+
+def _matrix(array: Any, name: str, writable: bool = False) -> ForeignArray:
+    matrix = ForeignArray(array, name, writable)
+    if matrix.type not in _TYPE_NAMES:
+        raise InputError(f"{name} holds {matrix.type}; convert it to a floating-point type")
+    return matrix
+
+
+def _result_type(left: str, right: str) -> str:
+    return _TYPE_NAMES[left if left == right else "f64" if "f64" in (left, right) else "f32"]
+
+
+def _device_for(asked: str | None, left: ForeignArray, **others: ForeignArray) -> str:
+    for name, other in others.items():
+        if other.device != left.device:
+            raise InputError(f"a lies on {left.device} and {name} on {other.device}; move one")
+    if left.device == "cpu":
+        return asked or "cpu"
+    if asked not in (None, "auto", left.device, left.device.partition(":")[0]):
+        raise InputError(
+            f"the arrays lie on {left.device}, not on {asked}; leave `device` out, or move them"
+        )
+    return left.device
+
+
+def _multiply_any(
+    a: Any, b: Any, out: Any, scales: tuple[float, float], how: tuple[Any, str], device: str | None
+) -> Any:
+    a, b = _readable(a, "a"), _readable(b, "b")
+    left, right, library = _matrix(a, "a"), _matrix(b, "b"), library_of(a)
+    if out is None and scales[1] != 0:
+        raise InputError("beta scales `out`, so give one")
+    if out is not None and not hasattr(out, "__dlpack__"):
+        raise InputError(f"out must be a writable array, not a {type(out).__name__}")
+
+    with library.selecting(a):
+        result = out
+        if out is None:
+            shape = (left.shape[0], right.shape[1])
+            result = library.empty(a, shape, _result_type(left.type, right.type))
+        target = _matrix(result, "out", writable=True)
+        device = _device_for(device, left, b=right, out=target)
+        # An unknown library may free an array, or use it on another stream, as soon as we return.
+        enqueues = all(library_of(each).allocates_in_stream_order for each in (a, b, result))
+        allocate = (lambda size: library.empty(a, (size,), "uint8")) if enqueues else None
+        gemm_foreign(left, right, target, *scales, *how, device, allocate)
+    if out is None:
+        return library.adopt(a, result)
+    library_of(out).note_write(out)
+    return out
+
+
+@overload
+def matmul(
+    a: DLPackArray | ArrayLike,
+    b: DLPackArray | ArrayLike,
+    *,
+    out: _Array,
+    alpha: float = ...,
+    beta: float = ...,
+    precision: Precision | None = ...,
+    kernel: str = ...,
+    device: str | None = ...,
+) -> _Array: ...
+@overload
+def matmul(
+    a: _Array,
+    b: DLPackArray | ArrayLike,
+    *,
+    out: None = ...,
+    alpha: float = ...,
+    precision: Precision | None = ...,
+    kernel: str = ...,
+    device: str | None = ...,
+) -> _Array: ...
+@overload
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = ...,
+    alpha: float = ...,
+    beta: float = ...,
+    precision: str | None = ...,
+    kernel: str = ...,
+    device: str | None = ...,
+) -> Any: ...
 def matmul(
     a: Any,
     b: Any,
@@ -47,40 +136,21 @@ def matmul(
 ) -> Any:
     """Returns `alpha * a @ b + beta * out`, in `out` if that is given.
 
-    The matrices are in host memory, as NumPy arrays or anything with DLPack, with any strides.
-    A new result has the wider of the operands' types, and is of the same library as `a`.
+    The matrices are arrays of NumPy, PyTorch, CuPy or any library with DLPack, with any strides,
+    of float64, float32, bfloat16 or float16. A new result has the wider of the operands' types,
+    lies where they do, and is of the same library as `a`. No gradients are recorded.
+
+    On a GPU the product joins PyTorch's or CuPy's present stream, and the call does not wait for
+    it. On the host, Ctrl-C interrupts a long product, and leaves `out` partly written.
 
     precision: f64, f32, tf32, bf16 or f16. By default, that of the operands' type.
     kernel: auto, fastest, or a name that `gemmate doctor` lists.
-    device: where to compute, such as "cuda:0". By default where the arrays are, on the CPU.
+    device: where to compute, by default where the arrays lie. Arrays on the host are copied to a
+        GPU such as "cuda:0", and back.
+
+    Raises InputError for shapes, types or devices that do not fit.
     """
-    device = device or "cpu"
-    # The usual call skips the checks below, which take as long as a 40 x 40 product.
-    if out is None and beta == 0 and type(a) is type(b) is np.ndarray and a.dtype is b.dtype:
-        try:
-            result = np.empty((len(a), b.shape[1]), a.dtype)
-            _core.gemm(a, b, result, alpha, 0.0, precision, kernel, device)
-        except (BufferError, IndexError, TypeError):
-            pass  # the checks convert the arrays, or say what is wrong with them
-        else:
-            return result
-
-    left, right = _operand(a, "a"), _operand(b, "b")
-    if out is None:
-        if beta != 0:
-            raise InputError("beta scales `out`, so give one")
-        result = np.empty((len(left), right.shape[1]), np.promote_types(left.dtype, right.dtype))
-    else:
-        result = _host_matrix(out, "out")
-        usable = result.dtype in _FLOATS and result.flags.writeable and result.flags.aligned
-        if not (usable and hasattr(out, "__dlpack__")):
-            raise InputError("out must be a writable array of float64, float32 or float16")
-        left, right = (x.copy() if np.may_share_memory(x, result) else x for x in (left, right))
-
-    _core.gemm(left, right, result, alpha, beta, precision, kernel, device)
-    if out is not None:
-        return out
-    if isinstance(a, np.ndarray):
+    result = _multiply_usual(a, b, out, alpha, beta, precision, kernel, device or "cpu")
+    if result is not None:
         return result
-    library = sys.modules.get(type(a).__module__.partition(".")[0])
-    return getattr(library, "from_dlpack", np.asarray)(result)
+    return _multiply_any(a, b, out, (alpha, beta), (precision, kernel), device)

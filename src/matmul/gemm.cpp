@@ -5,6 +5,7 @@
 #include <list>
 #include <mutex>
 
+#include "core/host.h"
 #include "core/views.h"
 #include "device/registry.h"
 #include "gemmate/error.h"
@@ -24,8 +25,9 @@ class Lease {
  public:
   explicit Lease(const GemmOptions& options) {
     if (take_idle(options)) return;
+    const int threads = options.threads != 0 ? options.threads : default_thread_count();
     held_.push_back(
-        {options.device, options.threads, {open_device(options.device, options.threads)}});
+        {options.device, options.threads, {open_device(options.device, threads), threads}});
   }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -66,20 +68,21 @@ class Lease {
   std::list<Context> held_;
 };
 
-void check_operands(ConstMatrixView a, ConstMatrixView b, ConstMatrixView c) {
+GemmOp checked_op(ConstMatrixView a, ConstMatrixView b, MatrixView c, const GemmOptions& options) {
   check_shapes(a, b, c);
   if (c.type == DType::u8) throw InputError("C must have a floating-point type, not u8");
   if (has_zero_stride(c)) {
     throw InputError("C has a stride of 0, so its elements overlap; give each its own place");
   }
+  const Precision precision =
+      options.precision ? *options.precision : common_precision(a.type, b.type);
+  return {a, b, c, precision, {.alpha = options.alpha, .beta = options.beta}};
 }
 
 }  // namespace
 
 void gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const GemmOptions& options) {
-  check_operands(a, b, c);
-  const Precision precision =
-      options.precision ? *options.precision : common_precision(a.type, b.type);
+  GemmOp op = checked_op(a, b, c, options);
   Lease lease(options);
   const bool on_cpu = lease.open().device->info().is_cpu();
 
@@ -93,19 +96,32 @@ void gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const GemmOptions&
     if (needed) copy_matrix(view, copy);
     return copy;
   };
-  const DType storage = storage_type(precision);
-  const DType real = accumulator_type(precision);
-  GemmOp op{a, b, c, precision, {.alpha = options.alpha, .beta = options.beta}};
+  const DType storage = storage_type(op.precision);
+  const DType real = accumulator_type(op.precision);
   std::array<Scratch, 3> copies;
-  if (!usable(a, storage)) op.a = stand_in(copies[0], a, storage, options.alpha != 0);
-  if (!usable(b, storage)) op.b = stand_in(copies[1], b, storage, options.alpha != 0);
   // A GPU may halve k, and a 16-bit C would then be rounded twice.
   if (!usable(c, real) && !(on_cpu && c.type == storage)) {
     op.c = stand_in(copies[2], c, real, options.beta != 0);
   }
+  if (!usable(a, storage) || may_overlap(a, op.c)) {
+    op.a = stand_in(copies[0], a, storage, options.alpha != 0);
+  }
+  if (!usable(b, storage) || may_overlap(b, op.c)) {
+    op.b = stand_in(copies[1], b, storage, options.alpha != 0);
+  }
 
-  multiply_from_host(lease.open(), op, options.kernel);
+  multiply_from_host(lease.open(), op, options.kernel, options.poll);
   if (op.c.data != c.data) copy_matrix(op.c, c);
+}
+
+void enqueue_gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const CallerStream& caller,
+                  const GemmOptions& options) {
+  const GemmOp op = checked_op(a, b, c, options);
+  if (a.type == DType::u8 || b.type == DType::u8) {
+    throw InputError("A and B must have floating-point types, not u8");
+  }
+  Lease lease(options);
+  multiply_in_place(*lease.open().device, op, options.kernel, caller);
 }
 
 }  // namespace gemmate

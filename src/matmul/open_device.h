@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "gemmate/gemm.h"
 #include "matmul/staging.h"
 
 namespace gemmate {
@@ -10,6 +11,7 @@ namespace gemmate {
 /// A device with what gemm() keeps between calls: opening one costs far more than a small product.
 struct OpenDevice {
   std::unique_ptr<Device> device;
+  int threads = 1;
   std::unique_ptr<Stream> stream = device->create_stream();
   Scratch workspace = {};
   Scratch operands = {};
@@ -17,6 +19,15 @@ struct OpenDevice {
 
 /// Computes an op whose operands are in host memory, in parts if the device cannot hold them.
 /// For a GPU they must have runs, and C the accumulator's type.
-void multiply_from_host(OpenDevice& open, const GemmOp& op, const std::string& kernel);
+void multiply_from_host(OpenDevice& open, const GemmOp& op, const std::string& kernel,
+                        const std::function<void()>& poll = nullptr);
+
+/// Enqueues an op whose operands are in the device's memory. They may have any floating-point
+/// types, and may overlap.
+void multiply_in_place(Device& device, GemmOp op, const std::string& kernel,
+                       const CallerStream& caller);
+
+/// Whether writing C could change `operand`. Blocks that lie side by side in one matrix cannot.
+bool may_overlap(ConstMatrixView operand, ConstMatrixView c);
 
 }  // namespace gemmate

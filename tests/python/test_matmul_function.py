@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 
@@ -94,3 +96,39 @@ def test_bad_arguments(change, words):
 def test_on_the_gpu(cuda):
     a, b = normal(130, 259), normal(259, 67)
     assert error(gemmate.matmul(a, b, device="cuda"), a.astype(np.float64) @ b) < 1e-6
+
+
+def test_cupy_arrays_stay_on_the_gpu_in_stream_order(cuda):
+    cupy = pytest.importorskip("cupy")
+    spin = cupy.RawKernel(
+        'extern "C" __global__ void spin() { for (auto t = clock64(); clock64() < t + 2e8;); }',
+        "spin",
+    )
+    a, b = normal(130, 259), normal(67, 518, np.float64)
+    exact = a[::-1] @ b[:, ::-2].T
+    for stream in (cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True)):
+        for warm in (False, True):  # loading a kernel, and filling the pool, may wait
+            with stream:
+                left, right = cupy.asarray(-a), cupy.asarray(b)
+                spin((1,), (1,), ())
+                c = gemmate.matmul((-left)[::-1], right[:, ::-2].T)
+                cupy.full_like(left, np.nan)
+                assert not (warm and stream.done)
+                assert isinstance(c, cupy.ndarray)
+                assert error(c.get(), exact) < 1e-14
+                del left, right, c
+
+
+@pytest.mark.parametrize("kernel", ["auto", "naive"])
+def test_ctrl_c_interrupts_a_long_product(kernel):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    # Minutes of work, with no memory behind it.
+    a = np.broadcast_to(np.float32(1), (4000, 2**20))
+    before = signal.signal(signal.SIGALRM, interrupt)
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    with pytest.raises(KeyboardInterrupt):
+        gemmate.matmul(a, a.T, kernel=kernel)
+    signal.signal(signal.SIGALRM, before)
+    assert gemmate.matmul(a[:1, :3], a.T[:3, :1]) == 3

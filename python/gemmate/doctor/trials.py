@@ -28,11 +28,13 @@ def _product_error(device: str) -> float:
     """The relative error of a ragged f32 product, against float64."""
     import numpy as np
 
+    from gemmate.product import matmul
+
     random = np.random.default_rng(0)
     a = random.standard_normal((131, 259), dtype=np.float32)
     b = random.standard_normal((259, 67), dtype=np.float32)
     c = np.full((131, 67), np.nan, dtype=np.float32)
-    _core.gemm(a, b, c, device=device)
+    matmul(a, b, out=c, device=device)
     exact = a.astype(np.float64) @ b
     return float(np.linalg.norm(c - exact) / np.linalg.norm(exact))
 

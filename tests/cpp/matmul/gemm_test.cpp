@@ -62,7 +62,12 @@ TEST_P(GemmOn, TakesAnyStridesTypesAndPrecision) {
                options.beta * element(c, i / n, i % n));
     }
     if (options.beta == 0) fill(c, NAN);
-    gemm(a, b, c, options);
+    // The CPU's memory is the host's, so it can try the way of GPU arrays too.
+    if (GetParam() == "cpu" && seed % 2 == 1) {
+      enqueue_gemm(a, b, c, {}, options);
+    } else {
+      gemm(a, b, c, options);
+    }
     ASSERT_TRUE(same_values(c_square.view(), wanted.view()));
   }
 }
@@ -97,6 +102,39 @@ TEST(Gemm, GoesThroughASmallDeviceInParts) {
   op.epilogue = {.alpha = -5, .beta = 2};
   multiply_from_host(open, op, "auto");
   EXPECT_TRUE(same_values(c.view(), product_in_f64(op.a, op.b).view()));
+}
+
+TEST(Gemm, ALongProductIsPolledBetweenItsParts) {
+  const Matrix a = small_integers(DType::f32, 1301, 203, 1);
+  const Matrix b = small_integers(DType::f32, 203, 517, 2);
+  Matrix whole = small_integers(DType::f32, 1301, 517, 3);
+  Matrix parts = whole;
+  int polls = 0;
+  gemm(a.view(), b.view(), whole.view(), {.beta = 2});
+  gemm(a.view(), b.view(), parts.view(),
+       {.beta = 2, .kernel = "tiled", .threads = 1, .poll = [&] { ++polls; }});
+  EXPECT_EQ(polls, 1);
+  EXPECT_TRUE(same_values(parts.view(), whole.view()));
+}
+
+TEST(Gemm, NoOverlapIsMissedAndNeighboursAreNotCopied) {
+  Matrix square(DType::f32, 40, 40);
+  for (std::uint64_t seed = 0; seed < 2000; ++seed) {
+    Dice dice(seed);
+    const auto some_block = [&] {
+      return laid_out(square, dice.below(layouts), 12, 12)
+          .block(dice.below(6), dice.below(6), 1 + dice.below(6), 1 + dice.below(6));
+    };
+    const MatrixView a = some_block();
+    const MatrixView c = some_block();
+    fill(square.view(), 0);
+    fill(c, 1);
+    const bool changed = !same_values(a, Matrix(DType::f32, a.rows, a.cols).view());
+    const bool plain = a.row_stride == 40 && c.row_stride == 40 && a.col_stride * c.col_stride == 1;
+    if (changed || plain) {
+      ASSERT_EQ(may_overlap(a, c), changed) << seed;
+    }
+  }
 }
 
 TEST(Gemm, MixedTypesGetTheWiderPrecision) {
