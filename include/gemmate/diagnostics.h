@@ -12,6 +12,9 @@ namespace gemmate {
 /// Ranks can work together if they have the same, whichever plug-ins each was built with.
 std::string build_fingerprint();
 
+/// Bytes that this process can get without swapping, within its limits and its container's.
+std::int64_t free_host_memory();
+
 struct DeviceHealth {
   std::vector<std::string> failed_kernels;  ///< a sentence for each that gave a wrong known answer
   std::optional<double> utilization;        ///< 0 to 1, by all processes; for GPUs only

@@ -17,6 +17,7 @@ void bind_diagnostics(nb::module_& module) {
       .def_ro("collectives_library", &DeviceHealth::collectives_library);
 
   module.def("device_health", &device_health, "device"_a, WithoutGil());
+  module.def("free_host_memory", &free_host_memory);
   module.def("build_fingerprint", &build_fingerprint);
   module.def("measure_links", &measure_links, "job"_a, WithoutGil());
   module.def("mpi_takes_buffers_on", &mpi_takes_buffers_on, "device"_a, WithoutGil());

@@ -63,6 +63,17 @@ def _map_new(file: IO[bytes], shape: Shape, dtype: DTypeLike, on_disk: bool = Tr
     return Mapped(np.memmap(file, dtype, "r+", offset, shape), _name_of(file), offset)
 
 
+def _nameless_file(folder: Path, size: int) -> IO[bytes]:
+    _check_room(folder, size)
+    return tempfile.TemporaryFile(dir=folder)
+
+
+def on_disk(folder: Path, shape: Shape, dtype: DTypeLike) -> NDArray[Any]:
+    """A new matrix in a file that goes when the matrix does."""
+    with _nameless_file(folder, _size(shape, dtype)) as file:
+        return np.asarray(_map_new(file, shape, dtype).array)
+
+
 class Scratch(ExitStack):
     """Makes matrices in nameless files: in memory while it lasts, and then in `folder`."""
 
@@ -74,9 +85,7 @@ class Scratch(ExitStack):
     def matrix(self, shape: Shape, dtype: DTypeLike) -> Mapped:
         size = _size(shape, dtype)
         if size > self._memory_left:
-            _check_room(self._folder, size)
-            on_disk = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            return _map_new(self.enter_context(on_disk), shape, dtype)
+            return _map_new(self.enter_context(_nameless_file(self._folder, size)), shape, dtype)
         self._memory_left -= size
         file = self.enter_context(os.fdopen(os.memfd_create("gemmate"), "r+b"))
         matrix = _map_new(file, shape, dtype, on_disk=False)
@@ -101,12 +110,12 @@ def _why_unreadable(path: Path, error: Exception) -> str:
     return f"has a damaged header ({error}); copy or write it again"
 
 
-def read(path: Path) -> Mapped:
-    """Maps an .npy file of real numbers, in whatever type and order it has."""
+def map_array(path: Path) -> np.memmap[Any, Any]:
+    """Maps an .npy file of any shape, type and order."""
     if path.exists() and not path.is_file():
         raise InputError(f"{path} is not a regular file; give an .npy file")
     try:
-        array = npy_format.open_memmap(path, mode="r")
+        return npy_format.open_memmap(path, mode="r")
     except (
         ValueError,
         EOFError,
@@ -116,6 +125,11 @@ def read(path: Path) -> Mapped:
         tokenize.TokenError,
     ) as error:
         raise InputError(f"{path} {_why_unreadable(path, error)}") from error
+
+
+def read(path: Path) -> Mapped:
+    """Maps a matrix of real numbers."""
+    array = map_array(path)
     if array.ndim != 2:
         raise InputError(
             f"{path} has shape {array.shape}, and a matrix has two dimensions; reshape it, "

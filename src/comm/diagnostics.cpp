@@ -110,6 +110,8 @@ std::vector<LinkReport> measure_links(Job& job) {
   return links;
 }
 
+std::int64_t free_host_memory() { return available_host_memory(); }
+
 bool mpi_takes_buffers_on(const std::string& device) {
   const Plugin& plugin = load_plugin("mpi");
   if (plugin.object == nullptr) throw InputError(plugin.reason);

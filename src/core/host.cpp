@@ -91,10 +91,11 @@ std::int64_t available_host_memory() {
       bytes = std::min(bytes, *limit - read_number(group / "memory.stat", "anon").value_or(0));
     }
   }
-  rlimit address_space{};
-  if (getrlimit(RLIMIT_AS, &address_space) == 0 && address_space.rlim_cur != RLIM_INFINITY) {
-    const std::int64_t mapped = 1024 * read_number("/proc/self/status", "VmSize:").value_or(0);
-    bytes = std::min(bytes, static_cast<std::int64_t>(address_space.rlim_cur) - mapped);
+  for (const auto& [resource, used] : {std::pair(RLIMIT_AS, "VmSize:"), {RLIMIT_DATA, "VmData:"}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    const std::int64_t mapped = 1024 * read_number("/proc/self/status", used).value_or(0);
+    bytes = std::min(bytes, static_cast<std::int64_t>(limit.rlim_cur) - mapped);
   }
   return std::max<std::int64_t>(bytes, 0);
 }

@@ -10,6 +10,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "core/views.h"
+#include "data/paging.h"
 #include "gemmate/error.h"
 
 namespace gemmate {
@@ -64,6 +65,7 @@ Loader::Loader(Device& device, const Samples& samples, const Scaling& scaling,
       feature_bytes_(options.resident ? 0
                                       : round_up(samples.features.cols, row_padding) *
                                             size_of(samples.features.type)),
+      paged_((!options.resident || device.info().is_cpu()) && outgrows_memory(samples.features)),
       copy_stream_(device.create_stream()),
       host_scaling_(means_and_scales(scaling, accumulator_type(options.precision))) {
   gather_.from = samples.features;
@@ -150,6 +152,7 @@ void Loader::gather_features(std::span<const std::int64_t> rows, std::byte* to) 
 
 Delivery Loader::load(std::span<const std::int64_t> rows, std::span<const StepScalars> scalars) {
   Delivery delivery{.slot = next_slot_, .target_bytes = target_bytes_, .gather = gather_};
+  if (paged_) request_rows(samples_.features, rows);
   const Slot& slot = slots_[next_slot_];
   next_slot_ = (next_slot_ + 1) % slots;
   slot.released->wait();

@@ -76,6 +76,7 @@ class Loader {
   Options options_;
   std::int64_t target_bytes_;
   std::int64_t feature_bytes_;  // of a row in a slot
+  bool paged_;                  // whether rows must be fetched from the disk
   std::unique_ptr<Stream> copy_stream_;
   Matrix host_scaling_;  // the means, then the scales
   Buffer device_scaling_;

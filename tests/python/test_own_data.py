@@ -2,6 +2,7 @@
 
 import gzip
 import io
+from pathlib import Path
 
 import duckdb
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 
 from gemmate import InputError, settings
 from gemmate.data import source
+from support import idx_bytes, read_result
 
 ROWS = [f"{i / 4},{(i * 7) % 11 - 5},{['red', 'green', 'blue'][i % 3]}" for i in range(30)]
 HEADER = "size,tilt,colour"
@@ -161,3 +163,64 @@ def test_npz_in_any_order_and_type(load, x):
 def test_bad_npz(load, content, words):
     with pytest.raises(InputError, match=words):
         load(content, "a.npz")
+
+
+def save_arrays(folder, **arrays):
+    folder.mkdir()
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array)
+
+
+@pytest.mark.parametrize("x", [X, np.asfortranarray(X), X.astype(">f4"), X.reshape(4, 3, 1)])
+def test_a_folder_of_npy_files_is_as_good_as_an_npz(load, tmp_path, x):
+    save_arrays(tmp_path / "arrays", X=x, y=["b", "a", "b", "b"], notes=[{}])
+    dataset, schema = load(None, "arrays", label=None)
+    assert (dataset.train.features == X).all()
+    assert (schema.labels, dataset.train.labels.tolist()) == (["a", "b"], [1, 0, 1, 1])
+    with pytest.raises(InputError, match=r"folder that holds x\.npy"):
+        load(None, "arrays/X.npy")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "words"), [({"x": X}, "y_train or y"), ({"x": X, "y": [{}] * 4}, "never loaded")]
+)
+def test_bad_npy_folders(load, tmp_path, arrays, words):
+    save_arrays(tmp_path / "arrays", **arrays)
+    with pytest.raises(InputError, match=words):
+        load(None, "arrays")
+
+
+def test_ranks_share_a_folder_of_npy_files(gemmate, tmp_path):
+    save_arrays(tmp_path / "arrays", x=X, y=[0, 1, 0, 1])
+    assert gemmate("train", "--data", "arrays", "--device", "cpu", ranks=2).ok().weights_hash
+
+
+@pytest.mark.parametrize("form", ["npy", "idx"])
+def test_data_larger_than_memory_trains_alike(gemmate, tmp_path, form):
+    """The limit leaves 48 MiB, and counts all memory but files that are mapped."""
+    random = np.random.default_rng(0)
+    x = np.tile(random.integers(0, 256, (999, 32, 32), np.uint8), (70, 1, 1))
+    y = x[:, 0, 0] // 128
+    if form == "npy":
+        save_arrays(tmp_path / form, x=x, y=y)
+    else:
+        (tmp_path / form).mkdir()
+        for part, count in (("train", None), ("t10k", 10)):
+            (tmp_path / form / f"{part}-images-idx3-ubyte").write_bytes(idx_bytes(x[:count]))
+            (tmp_path / form / f"{part}-labels-idx1-ubyte").write_bytes(idx_bytes(y[:count]))
+    limited = (
+        "import re, resource, gemmate.cli.training, gemmate.cli.main, pathlib\n"
+        "status = pathlib.Path('/proc/self/status').read_text()\n"
+        "limit = 1024 * int(re.search(r'VmData:\\s*(\\d+)', status)[1]) + (48 << 20)\n"
+        "resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))\n"
+        "gemmate.cli.main.main()"
+    )
+    flags = f"train --data {form} --steps 9 --hidden 8 --device cpu --threads 1".split()
+    free = gemmate(*flags, "--out", "free").ok()
+    assert gemmate(*flags, "--out", "held", program=("-c", limited)).ok().losses == free.losses
+
+
+def test_the_mapped_arrays_example(gemmate, tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "python" / "mapped_arrays.py"
+    gemmate("set", 12_000, program=[example]).ok()
+    assert read_result(tmp_path / "set" / "run")["metrics"]["test_accuracy"] > 0.99

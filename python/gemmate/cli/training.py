@@ -45,7 +45,7 @@ class Training:
     def _load_data(self) -> _core.Dataset:
         name = self._settings["data"]
         if not self._run.leads:
-            return source.load_local_copy(name)
+            return source.load_local_copy(self._settings)
         dataset, self._schema = source.load(self._settings, self._run.say)
         self._data_fingerprint = source.fingerprint(dataset)
         if self._start and self._start.data_fingerprint != self._data_fingerprint:

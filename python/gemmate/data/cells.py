@@ -19,7 +19,7 @@ _DECIMAL_SAMPLE_CELLS = 100_000
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 # A cell is held by DuckDB, as a column, in the table and in the training or test part.
 _BYTES_A_CELL = 32
-_LEAST_CSV_CELL = 4  # bytes, on average, in all but tables of single digits
+_GZIP_RATIO = 4  # usual for tables of numbers
 
 
 def same_name(name: str) -> str:
@@ -36,6 +36,8 @@ class Cells:
         self._dialect = dialect
         self._database = duckdb.connect(config={"autoinstall_known_extensions": False})
         self._database.execute("SET enable_progress_bar = false; SET temp_directory = ''")
+        # Its search takes seconds for several hundred columns, and saves nothing here.
+        self._database.execute("SET disabled_optimizers = 'common_subexpressions'")
         self._pattern = glob.escape(str(path.absolute()))
         self._is_text = path.suffix.lower() not in (".parquet", ".pq")
         if self._is_text:
@@ -50,7 +52,8 @@ class Cells:
         self._rows = self._rows.filter(f"coalesce({texts}) IS NOT NULL")
 
     def _open_csv(self, expected: set[str]) -> None:
-        require_memory(self._path, self._path.stat().st_size * _BYTES_A_CELL // _LEAST_CSV_CELL)
+        size = self._path.stat().st_size * (_GZIP_RATIO if self._path.suffix == ".gz" else 1)
+        require_memory(self._path, size)
         given = {"sep": self._dialect.delimiter, "skiprows": self._dialect.skip_rows}
         options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         # With padding, DuckDB keeps a ragged row and the rows above it, where it would drop them.
@@ -67,6 +70,8 @@ class Cells:
         top = [[cell or "" for cell in row] for row in rows.limit(_MOST_TITLE_ROWS).fetchall()]
         if not top:
             raise InputError(f"{self._path} is empty")
+        cell_bytes = 1 + np.mean([len(cell) for row in top for cell in row])
+        require_memory(self._path, int(size / cell_bytes * _BYTES_A_CELL))
         header = max(top, key=lambda row: len(expected & set(map(same_name, row))))
         self.names = [name.strip() for name in header]
         self._rows = rows.limit(2**61, offset=top.index(header) + 1)

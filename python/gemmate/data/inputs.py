@@ -32,11 +32,11 @@ def _from_table(path: Path, schema: Schema, dialect: Dialect) -> Inputs:
 def read_inputs(name: str, schema: Schema, dialect: Dialect, say: Callable[[str], None]) -> Inputs:
     """Of data with a test part, that part."""
     path = source.locate(name, say)
-    if path.is_dir():
+    if not npz.holds_arrays(path):
+        if not path.is_dir():
+            return _from_table(path, schema, dialect)
         test = load_idx_folder(path).test
         return test.features, test.labels
-    if path.suffix.lower() not in npz.SUFFIXES:
-        return _from_table(path, schema, dialect)
     arrays = npz.read_arrays(path)
     x = feature_rows(npz.pick(path, arrays, "x_test", "x"), f"{path}: x")
     y = arrays.get("y_test" if "x_test" in arrays else "y")

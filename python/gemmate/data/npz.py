@@ -10,20 +10,34 @@ from numpy.typing import NDArray
 
 from gemmate._core import InputError
 from gemmate.data.limits import require_memory
+from gemmate.npy import map_array
 
-SUFFIXES = (".npz", ".npy")
+_NAMES = {axis + part for axis in "xy" for part in ("", "_train", "_test")}
+
+
+def _files_in(folder: Path) -> list[Path]:
+    files = (path for path in folder.iterdir() if path.suffix.lower() == ".npy")
+    return sorted(path for path in files if path.stem.lower() in _NAMES)
+
+
+def holds_arrays(path: Path) -> bool:
+    """Whether this is one of NumPy's files, or a folder with x.npy or x_train.npy."""
+    if not path.is_dir():
+        return path.suffix.lower() in (".npz", ".npy")
+    return any(file.stem.lower().startswith("x") for file in _files_in(path))
 
 
 def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
-    """By name, in lower case. The one array of a .npy file is called x."""
+    """By name, in lower case. .npy files are mapped, and one given alone is called x."""
+    if path.is_dir():
+        return {file.stem.lower(): np.asarray(map_array(file)) for file in _files_in(path)}
+    if path.suffix.lower() == ".npy":
+        return {"x": np.asarray(map_array(path))}
     try:
-        with path.open("rb") as file:
-            if path.suffix.lower() == ".npy":
-                return {"x": np.lib.format.read_array(file, allow_pickle=False)}
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                assert archive.zip
-                require_memory(path, 2 * sum(entry.file_size for entry in archive.zip.infolist()))
-                return {name.lower(): np.asarray(array) for name, array in archive.items()}
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+            assert archive.zip
+            require_memory(path, 2 * sum(entry.file_size for entry in archive.zip.infolist()))
+            return {name.lower(): np.asarray(array) for name, array in archive.items()}
     except InputError:
         raise
     except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:

@@ -1,4 +1,4 @@
-"""A training set from a user's table or .npz file."""
+"""A training set from a user's table or arrays."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,9 @@ def _task(labels: NDArray[Any], asked: Task | None) -> Task:
     return asked or "classification"
 
 
-def from_npz(path: Path, settings: Settings) -> tuple[Dataset, Schema]:
+def from_arrays(path: Path, settings: Settings) -> tuple[Dataset, Schema]:
+    if path.suffix.lower() == ".npy" and not path.is_dir():
+        raise InputError(f"{path} is one array; give a folder that holds x.npy and y.npy")
     arrays = npz.read_arrays(path)
 
     def part(*suffixes: str) -> Part:
@@ -63,7 +65,7 @@ def from_table(path: Path, settings: Settings) -> tuple[Dataset, Schema]:
             raise InputError(f"{path} has no column to learn from besides '{label}'")
         if settings["task"] == "regression":
             values = table.numbers([*columns, label])
-            samples = Part(np.ascontiguousarray(values[:, :-1]), values[:, -1])
+            samples = Part(values[:, :-1], values[:, -1])
         else:
             samples = Part(table.numbers(columns), table.labels(label))
     task = _task(samples.y, settings["task"])

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gemmate import _core
 from gemmate._core import InputError
+from gemmate.data.rows import dense, first_not_finite
 from gemmate.data.schema import Schema, Task
 
 
@@ -17,9 +18,9 @@ def feature_rows(array: NDArray[Any], name: str) -> NDArray[Any]:
     if array.dtype.kind not in "biuf" or array.ndim == 0 or array.size == 0:
         raise InputError(f"{name} must hold numbers, not {array.dtype} in the shape {array.shape}")
     fits = (kind for kind in (np.uint8, np.float32) if np.can_cast(array.dtype, kind))
-    rows = np.ascontiguousarray(array, next(fits, np.float64)).reshape(len(array), -1)
-    if not np.isfinite([rows.min(), rows.max()]).all():
-        row, column = np.argwhere(~np.isfinite(rows))[0]
+    rows = dense(array, next(fits, np.float64))
+    if place := first_not_finite(rows):
+        row, column = place
         raise InputError(f"{name}[{row}, {column}] is {rows[row, column]}; use finite numbers")
     return rows
 
@@ -29,8 +30,8 @@ class Part:
     x: NDArray[Any]  # from feature_rows
     y: NDArray[Any]
 
-    def __getitem__(self, rows: Any) -> "Part":
-        return Part(self.x[rows], self.y[rows])
+    def take(self, rows: NDArray[Any]) -> "Part":
+        return Part(dense(self.x, self.x.dtype, rows), self.y[rows])
 
 
 def split(samples: Part, test_fraction: float, seed: int) -> tuple[Part, Part]:
@@ -39,10 +40,10 @@ def split(samples: Part, test_fraction: float, seed: int) -> tuple[Part, Part]:
     count = len(samples.x)
     held_out = min(math.ceil(count * test_fraction), count - 1)
     if held_out == 0:
-        return samples, samples[:0]
+        return samples, samples.take(np.arange(0))
     # RandomState gives the same order in every version of NumPy, which resuming relies on.
     order = np.random.RandomState(divmod(seed, 2**32)).permutation(count)
-    return samples[np.sort(order[held_out:])], samples[np.sort(order[:held_out])]
+    return samples.take(np.sort(order[held_out:])), samples.take(np.sort(order[:held_out]))
 
 
 def _encode_classes(y: list[NDArray[Any]]) -> tuple[list[NDArray[np.int32]], Schema]:
@@ -75,7 +76,7 @@ def make_dataset(
     if train.x.shape[1] != test.x.shape[1] or train.y.shape[1:] != test.y.shape[1:]:
         raise InputError("the training and test samples differ in shape")
     kind = np.result_type(train.x, test.x)
-    x = [part.x.astype(kind, copy=False) for part in (train, test)]
+    x = [dense(part.x, kind) for part in (train, test)]
     if task == "classification":
         labels, schema = _encode_classes([train.y, test.y])
         first, second = (_core.SampleArrays(x[i], labels=labels[i]) for i in (0, 1))

@@ -30,19 +30,27 @@ def locate(name: str, say: Callable[[str], None]) -> Path:
 
 def load(settings: Settings, say: Callable[[str], None]) -> tuple[_core.Dataset, Schema]:
     path = locate(settings["data"], say)
+    if npz.holds_arrays(path):
+        return own_files.from_arrays(path, settings)
     if not path.is_dir():
-        is_arrays = path.suffix.lower() in npz.SUFFIXES
-        return (own_files.from_npz if is_arrays else own_files.from_table)(path, settings)
+        return own_files.from_table(path, settings)
     if settings["label"] or settings["task"] == "regression":
-        raise _core.InputError(f"{path} is a folder; --label and --task regression need a file")
+        raise _core.InputError(
+            f"{path} is a folder with no x.npy; --label and --task regression are not for IDX files"
+        )
     dataset = _core.load_idx_folder(path)
     return dataset, Schema(labels=list(range(dataset.classes)))
 
 
-def load_local_copy(name: str) -> _core.Dataset:
-    """For ranks other than 0: their host's IDX files, else an empty set, to be sent rank 0's."""
+def load_local_copy(settings: Settings) -> _core.Dataset:
+    """For ranks other than 0: their host's folder, else an empty set, to be sent rank 0's."""
+    name = settings["data"]
     path = named.find(name) if name in named.SOURCES else Path(name)
-    return _core.load_idx_folder(path) if path and path.is_dir() else _core.Dataset()
+    if not (path and path.is_dir()):
+        return _core.Dataset()
+    if npz.holds_arrays(path):
+        return own_files.from_arrays(path, settings)[0]
+    return _core.load_idx_folder(path)
 
 
 def fingerprint(dataset: _core.Dataset) -> str:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from gemmate._core import InputError
 from gemmate.data.cells import Cells, same_name
+from gemmate.data.rows import first_not_finite
 from gemmate.data.schema import Dialect
 
 _MOST_NAMES_SHOWN = 12
@@ -61,9 +62,8 @@ class Table:
         values = self._cells.numbers(columns)
         if len(values) == 0:
             raise InputError(f"{self._path} has no rows below its header")
-        bad = ~np.isfinite(values)
-        if bad.any():
-            row, index = divmod(int(bad.argmax()), len(columns))
+        if place := first_not_finite(values):
+            row, index = place
             text = self._cells.texts(columns[index])[row]
             problem = f"holds '{text[:40]}', which is not a finite number" if text else "is empty"
             raise InputError(
