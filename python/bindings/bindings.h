@@ -22,6 +22,7 @@ void bind_job(nb::module_& module);
 void bind_diagnostics(nb::module_& module);
 void bind_measuring(nb::module_& module);
 void bind_gemm(nb::module_& module);
+void bind_balancer(nb::module_& module);
 void bind_dataset(nb::module_& module);
 void bind_model(nb::module_& module);
 void bind_matmul(nb::module_& module);

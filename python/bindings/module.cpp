@@ -10,6 +10,7 @@ NB_MODULE(_core, module) {
   bind_diagnostics(module);
   bind_measuring(module);
   bind_gemm(module);
+  bind_balancer(module);
   bind_dataset(module);
   bind_model(module);
   bind_matmul(module);

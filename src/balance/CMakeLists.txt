@@ -1,1 +1,1 @@
-target_sources(gemmate PRIVATE shares.cpp step_balancer.cpp step_model.cpp)
+target_sources(gemmate PRIVATE batch_balancer.cpp shares.cpp step_balancer.cpp step_model.cpp)
