@@ -115,7 +115,8 @@ def test_a_loss_is_as_plain_as_a_win(tmp_path):
     assert column(report, "gemm", "ratio") == [2, 0.5, 1]
     assert column(report, "gemm", "gemmate is") == ["faster", "slower", "within spread"]
     assert column(report, "gemm", "spread") == [0, 0, 0.1875]
-    assert f"least is 0.500{TIMES}, at 2000³, over quick" in report.headlines[1].meaning
+    assert f"least is 0.500{TIMES}, at 2000³" in report.headlines[1].meaning
+    assert report.headlines[1].judgement == "faster in 1, slower in 1, within spread in 1"
     assert column(report, "skipped", "why") == ["it is not installed"]
     assert named(report.charts, "ladder-f32").lines[0].y == [2, 4, 27]
     assert named(report.charts, "ladder-transfers-f32").lines[0].y == [0.25, 2, 6.75]
@@ -265,7 +266,7 @@ def test_each_kind_of_chart_is_drawn():
 
 def test_the_command_never_overwrites(gemmate, tmp_path):
     done = gemmate("report", FIXTURES / "predict").ok()
-    assert "predictions in" in done.stdout
+    assert "95.90% right" in done.stdout
     assert {"index.html", "summary.md", "prediction.csv"} <= {f.name for f in done.folder.iterdir()}
 
     mine = tmp_path / "mine"

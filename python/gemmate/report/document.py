@@ -1,5 +1,6 @@
 """What a report says, as plain data. Other files fill it in, draw it and write it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -9,23 +10,39 @@ import numpy as np
 from gemmate.report import units
 from gemmate.report.units import Unit
 
-Verdict = Literal["faster", "slower", "within spread", "mixed", ""]
+Verdict = Literal["faster", "slower", "within spread"]
+
+
+@dataclass
+class Speedup:
+    """gemmate's speed over a peer's, and the range that the two sides' quartiles allow."""
+
+    case: str
+    peer: str
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return "faster" if self.low > 1 else "slower" if self.high < 1 else "within spread"
 
 
 @dataclass
 class Headline:
+    topic: str
     figure: str
     meaning: str
-    verdict: Verdict = ""
-    run: str = ""
+    compared: Sequence[Speedup] = ()
 
     @property
     def judgement(self) -> str:
-        """In words that cannot be read as a part of the figure."""
-        ours = f"gemmate is {self.verdict}"
-        return {"faster": ours, "slower": ours, "mixed": "not faster in all"}.get(
-            self.verdict, self.verdict
-        )
+        """Counts the cases, so that no mean hides a loss."""
+        counts = Counter(one.verdict for one in self.compared)
+        if len(counts) == 1:
+            every = f" in all {len(self.compared)} cases" * (len(self.compared) > 1)
+            return self.compared[0].verdict + every
+        return ", ".join(f"{verdict} in {count}" for verdict, count in sorted(counts.items()))
 
 
 class Table:
@@ -120,20 +137,6 @@ class LineChart(Chart):
     y: Axis
     lines: list[Line]
     periods: Sequence[Period] = ()
-
-
-@dataclass
-class Speedup:
-    """gemmate's speed over a peer's, and the range that the two sides' quartiles allow."""
-
-    label: str
-    ratio: float
-    low: float
-    high: float
-
-    @property
-    def verdict(self) -> Verdict:
-        return "faster" if self.low > 1 else "slower" if self.high < 1 else "within spread"
 
 
 @dataclass

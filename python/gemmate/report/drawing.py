@@ -22,9 +22,10 @@ from gemmate.report.document import Axis, Chart, Line, LineChart, Period, Speedu
 # Okabe and Ito's colours for colour-blind readers, without yellow, then two of Paul Tol's. No line
 # relies on colour alone: each has its own marker, and each part of a bar its own hatching.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#332288", "#999933")
-_GREYS = ("#111111", "#666666", "#999999")
+_GREYS = ("#111111", "#666666", "#8c8c8c")
 _MARKERS = "os^DvPX<>*h"
 _PEER_MARKERS = "x+1"
+_DASHES = ("--", "-.", "--")
 _HATCHES = ("", "///", "...", "\\\\\\", "xx", "---", "oo")
 _VERDICTS = {
     "faster": ("#0072b2", ""),
@@ -34,6 +35,7 @@ _VERDICTS = {
 
 _WIDTH_INCHES = 5.8
 _WIDTH_LETTERS = 64
+_LABEL_LETTERS = 38
 _MOST_MARKERS = 32
 
 _STYLE: dict[Any, Any] = {
@@ -101,7 +103,11 @@ def _plot(axes: Axes, line: Line) -> Any:
         x,
         y,
         color=colour,
-        linestyle="none" if line.look == "points" else "--" if line.peer else "-",
+        linestyle="none"
+        if line.look == "points"
+        else _DASHES[line.style % 3]
+        if line.peer
+        else "-",
         linewidth=1.4,
         marker=markers[line.style % len(markers)],
         markersize=6.5 if line.peer else 4.5,
@@ -142,10 +148,19 @@ def _draw_lines(axes: Axes, chart: LineChart) -> Legend:
 
 
 def _label_bars(axes: Axes, labels: list[str]) -> None:
-    axes.set_yticks(range(len(labels)), [_wrapped(label, 36, 2) for label in labels], fontsize=9)
+    axes.set_yticks(range(len(labels)), labels, fontsize=9)
     axes.set_ylim(len(labels) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.grid(True, axis="x")
+
+
+def _speedup_labels(chart: SpeedupChart) -> list[str]:
+    several = len({bar.peer for bar in chart.bars}) > 1
+    return [
+        _wrapped(bar.case, _LABEL_LETTERS, 2)
+        + f"\nover {_wrapped(bar.peer, _LABEL_LETTERS, 1)}" * several
+        for bar in chart.bars
+    ]
 
 
 def _draw_speedups(axes: Axes, chart: SpeedupChart) -> Legend:
@@ -160,10 +175,10 @@ def _draw_speedups(axes: Axes, chart: SpeedupChart) -> Legend:
     axes.axvline(1, color="#111111", linewidth=0.8)
     axes.set_xscale("log")
     axes.set_xlim(min(*lows, 0.75) / 1.1, max(*highs, 1.4) * 1.1)
-    _finish_ruler(
-        axes.xaxis, Axis("gemmate's speed over the peer's", log=True, show=units.ratio_tick)
-    )
-    _label_bars(axes, [bar.label for bar in chart.bars])
+    peers = {bar.peer for bar in chart.bars}
+    over = peers.pop() if len(peers) == 1 else "the peer"
+    _finish_ruler(axes.xaxis, Axis(f"speed over {over}", log=True, show=units.ratio_tick))
+    _label_bars(axes, _speedup_labels(chart))
     return [
         (Patch(facecolor=colour, hatch=hatch, edgecolor="white", linewidth=0), verdict)
         for verdict, (colour, hatch) in _VERDICTS.items()
@@ -184,7 +199,7 @@ def _draw_stacks(axes: Axes, chart: StackChart) -> Legend:
         left = left + np.nan_to_num(values)
     _finish_ruler(axes.xaxis, chart.axis)
     axes.locator_params(axis="x", nbins=4)
-    _label_bars(axes, chart.labels)
+    _label_bars(axes, [_wrapped(label, _LABEL_LETTERS, 2) for label in chart.labels])
     return legend
 
 
@@ -209,7 +224,8 @@ def _figure(chart: Chart) -> Figure:
     if isinstance(chart, LineChart):
         legend, height = _draw_lines(axes, chart), 3.5
     elif isinstance(chart, SpeedupChart):
-        legend, height = _draw_speedups(axes, chart), 1.3 + 0.34 * len(chart.bars)
+        lines = max(label.count("\n") + 1 for label in _speedup_labels(chart))
+        legend, height = _draw_speedups(axes, chart), 1.3 + (0.12 + 0.14 * lines) * len(chart.bars)
     else:
         assert isinstance(chart, StackChart)
         legend, height = _draw_stacks(axes, chart), 1.3 + 0.34 * len(chart.labels)

@@ -143,7 +143,7 @@ def read(path: Path, text: str) -> Log:
         program = table.program.removesuffix("_perf").replace("all_reduce", "")
         sweeps: dict[str, Sweep] = {}
         for (kind, in_place, size), repeats in sorted(found.items()):
-            new = Sweep(joined(stem, part), level, joined(program, kind), hardware)
+            new = Sweep(joined(stem, part), level, joined(program, kind), hardware, program)
             sweep = sweeps.setdefault(kind, new)
             (sweep.in_place if in_place else sweep.out_of_place)[size] = _merged(repeats)
         log.sweeps += sweeps.values()

@@ -21,9 +21,10 @@ def _each(tag: str, texts: Iterable[str], kind: str = "") -> str:
 
 
 def _headline(headline: Headline) -> str:
+    verdicts = {one.verdict for one in headline.compared}
+    kind = "slower" if "slower" in verdicts else "faster" if "faster" in verdicts else "plain"
     return (
-        f'<li class="{headline.verdict}">{_each("small", [headline.run])}'
-        f"<b>{_text(headline.figure)}</b>"
+        f'<li class="{kind}"><h3>{_text(headline.topic)}</h3><b>{_text(headline.figure)}</b>'
         f"{_each('p', [headline.meaning])}{_each('em', [headline.judgement])}</li>"
     )
 

@@ -25,6 +25,7 @@ class Sweep:
     level: str
     kind: str  # type and operation; only sweeps of one kind are compared
     hardware: str = ""
+    collective: str = ""  # empty for an all-reduce
     peer: bool = False
     out_of_place: dict[int, Point] = field(default_factory=dict)
     in_place: dict[int, Point] = field(default_factory=dict)

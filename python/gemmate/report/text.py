@@ -7,15 +7,15 @@ import re
 from gemmate.cli import summary
 from gemmate.files import spreadsheet_text
 from gemmate.report import units
-from gemmate.report.document import Headline, Report, Table, joined
+from gemmate.report.document import Headline, Report, Table
 from gemmate.report.units import visible
 
 _MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|~&$#@]|^[-+]|:(?=//)")
 
 
 def _meaning(headline: Headline) -> str:
-    remark = joined(headline.run, headline.judgement)
-    return f"{headline.meaning} ({remark})" if remark else headline.meaning
+    judgement = f"; {headline.judgement}" if headline.compared else ""
+    return f"{headline.topic}: {headline.meaning}{judgement}"
 
 
 def terminal(report: Report) -> str:

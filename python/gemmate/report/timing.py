@@ -1,8 +1,7 @@
 """Medians, their spread, and speed-ups, from the raw samples of a benchmark."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean, quantiles
+from statistics import quantiles
 from typing import Any
 
 from gemmate.report.document import Speedup
@@ -34,10 +33,6 @@ def timing(entry: dict[str, Any]) -> Timing | None:
     return Timing(median, min(low, median), max(high, median), len(samples))
 
 
-def speedup(label: str, ours: Timing, peer: Timing) -> Speedup:
-    return Speedup(label, peer.median / ours.median, peer.low / ours.high, peer.high / ours.low)
-
-
-def mean_speedup(label: str, each: Sequence[Speedup]) -> Speedup:
-    columns = zip(*((one.ratio, one.low, one.high) for one in each), strict=True)
-    return Speedup(label, *map(geometric_mean, columns))
+def speedup(case: str, peer: str, ours: Timing, theirs: Timing) -> Speedup:
+    low, high = theirs.low / ours.high, theirs.high / ours.low
+    return Speedup(case, peer, theirs.median / ours.median, low, high)

@@ -216,7 +216,7 @@ def _every_point(sweeps: list[Sweep]) -> Table:
     return Table("allreduce-sizes", "Every size", columns, rows, detail=True)
 
 
-def _headlines(curves: list[_Curve], placement: str) -> list[Headline]:
+def _headlines(title: str, curves: list[_Curve], placement: str) -> list[Headline]:
     """For one route, every level. For several, the highest."""
     ours = [curve for curve in curves if not curve.sweep.peer]
     alone = len({curve.name for curve in ours}) == 1
@@ -226,14 +226,14 @@ def _headlines(curves: list[_Curve], placement: str) -> list[Headline]:
         if not alone and _rank_of(curve.sweep.level) != most:
             continue
         size = max(curve.slowdowns or curve.points)
-        where = joined(f"at {units.size(size)}", placement, not alone and curve.name)
-        point = curve.points[size]
+        where, point = f"at {units.size(size)}, {placement}", curve.points[size]
+        topic = joined(title, curve.load, not alone and curve.name)
         if curve.slowdowns:
-            meaning = f"the idle time under {curve.load}, {where}"
-            found.append(Headline(_SLOWDOWN.show(curve.slowdowns[size]), meaning))
+            figure, meaning = _SLOWDOWN.show(curve.slowdowns[size]), "the idle time"
         else:
-            meaning = f"{'bus' if point.busbw else 'algorithm'} bandwidth, {curve.load}, {where}"
-            found.append(Headline(BANDWIDTH.show(point.busbw or point.algbw), meaning))
+            figure = BANDWIDTH.show(point.busbw or point.algbw)
+            meaning = f"{'bus' if point.busbw else 'algorithm'} bandwidth"
+        found.append(Headline(topic, figure, f"{meaning}, {where}"))
     return found
 
 
@@ -246,26 +246,27 @@ def _beside_peers(result: Result, in_place: bool, made: Section) -> None:
         for peer in case.get("peers", ()) if case["level"] == level else ():
             ours, theirs = timing(case), timing(peer)
             if ours and theirs and peer["name"] != _YARDSTICK:
-                name = joined(f"{case['route']} over {peer['name']}", result.label)
-                bar = speedup(units.size(case["bytes"]), ours, theirs)
+                name = joined(case["route"], result.label)
+                bar = speedup(units.size(case["bytes"]), peer["name"], ours, theirs)
                 duels.setdefault(name, {})[case["bytes"]] = bar
-    default = {name: bars for name, bars in duels.items() if name.startswith("auto ")}
+    default = {name: bars for name, bars in duels.items() if name.startswith("auto")}
     for name, bars in (default or duels).items():
         sizes = sorted(bars)
         last, least = bars[sizes[-1]], min(bars.values(), key=lambda bar: bar.ratio)
-        meaning = (
-            f"all-reduce, {name}, at {last.label}. "
-            f"The least is {units.ratio(least.ratio)}, at {least.label}"
-        )
-        made.headlines.append(Headline(units.ratio(last.ratio), meaning, last.verdict))
+        topic, meaning = f"All-reduce, {name}", f"over {last.peer}, at {last.case}"
+        if least is not last:
+            meaning += f"; the least is {units.ratio(least.ratio)}, at {least.case}"
+        made.headlines.append(Headline(topic, units.ratio(last.ratio), meaning, [*bars.values()]))
         some = sizes[:: -math.ceil(len(sizes) / 8)]
         shown = [bars[size] for size in sizes if size in some or bars[size] is least]
         caption = f"Of the medians, at load level {level}. {SPREAD_CAPTION}"
-        made.charts.append(SpeedupChart(f"allreduce-{name}", f"All-reduce, {name}", caption, shown))
+        made.charts.append(
+            SpeedupChart(f"allreduce-{name}", f"{topic}, beside {last.peer}", caption, shown)
+        )
 
 
 def section(results: list[Result], files: list[Sweep], in_place: bool) -> Section:
-    made = Section("All-reduce" if results else "Collectives")
+    made = Section("Collective" if any(sweep.collective for sweep in files) else "All-reduce")
     sweeps = [sweep for result in results for sweep in _sweeps(result, made.skipped)] + files
     if not sweeps:
         return made
@@ -275,7 +276,7 @@ def section(results: list[Result], files: list[Sweep], in_place: bool) -> Sectio
     curves = _curves(sweeps, in_place)
     made.intro = "Slowdown is the time beside a load, over the same route's time without one."
     made.intro *= any(curve.slowdowns for curve in curves)
-    made.headlines += _headlines(curves, placement)
+    made.headlines += _headlines(made.title, curves, placement)
     for result in results:
         _beside_peers(result, in_place, made)
     made.charts += _all_charts(curves, placement)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import PurePath
+from statistics import geometric_mean
 from typing import Any
 
 from gemmate.report import units
@@ -20,7 +21,7 @@ from gemmate.report.document import (
     joined,
 )
 from gemmate.report.sources import Result
-from gemmate.report.timing import SPREAD_CAPTION, Timing, mean_speedup, speedup, timing
+from gemmate.report.timing import SPREAD_CAPTION, Timing, speedup, timing
 from gemmate.report.units import ERROR, FLOPS, RATIO, SECONDS, SPREAD, TEXT
 
 _ELEMENT_BYTES = {"f64": 8, "f32": 4, "tf32": 4, "bf16": 2, "f16": 2}
@@ -133,8 +134,8 @@ class _Sweep:
             ours = self.best(shape, lambda one: not one.peer)
             peer = self.best(shape, lambda one: one.peer)
             if ours and peer:
-                label = f"{_shape_name(shape)}, over {peer.kernel}"
-                found.append((ours, peer, speedup(label, ours.time, peer.time)))
+                bar = speedup(_shape_name(shape), peer.kernel, ours.time, peer.time)
+                found.append((ours, peer, bar))
             elif ours:
                 found.append((ours, None, None))
         return found
@@ -189,19 +190,17 @@ class _Sweep:
         if not duels:
             return []
         top = max((ours for ours, _, _ in duels), key=lambda one: one.rate)
-        where = f"GEMM in {self.kind}, at {_shape_name(top.shape)}, its best shape"
-        found = [Headline(units.flops(top.rate), where, run=self.result.label)]
+        topic, where = f"GEMM in {self.name}", f"at {_shape_name(top.shape)}, its best shape"
+        found = [Headline(topic, units.flops(top.rate), where)]
         if bars := [bar for _, _, bar in duels if bar]:
-            mean, least = mean_speedup("", bars), min(bars, key=lambda bar: bar.ratio)
-            meaning = f"GEMM in {self.kind}, at {least.label}"
+            least, peers = min(bars, key=lambda bar: bar.ratio), {bar.peer for bar in bars}
+            meaning = f"over {least.peer if len(peers) == 1 else 'the fastest peer'}, "
             if len(bars) > 1:
-                meaning = (
-                    f"GEMM in {self.kind}, over the fastest peer: geometric mean of {len(bars)} "
-                    f"shapes. The least is {units.ratio(least.ratio)}, at {least.label}"
+                meaning += (
+                    f"geometric mean of the shapes; the least is {units.ratio(least.ratio)}, "
                 )
-            found.append(
-                Headline(units.ratio(mean.ratio), meaning, mean.verdict, self.result.label)
-            )
+            mean = units.ratio(geometric_mean(bar.ratio for bar in bars))
+            found.append(Headline(topic, mean, f"{meaning}at {least.case}", bars))
         return found
 
 

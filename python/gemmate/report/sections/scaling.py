@@ -75,10 +75,9 @@ def section(results: list[Result]) -> Section:
                 if (time := timing(case))
             ]
             if (last := cases[-1])["workers"] > 1:
-                meaning = f"speed-up on {last['workers']} {kind}, {workload}"
-                made.headlines.append(
-                    Headline(units.ratio(last["speedup"]), meaning, run=result.label)
-                )
+                topic = joined(f"Scaling over {kind}", result.label)
+                meaning = f"{last['workers']} {kind} over one, {workload}"
+                made.headlines.append(Headline(topic, units.ratio(last["speedup"]), meaning))
     made.charts += [_chart(kind, found) for kind, found in lines.items()]
     made.tables.append(Table("scaling", "Scaling", _COLUMNS, rows))
     return made

@@ -22,10 +22,10 @@ from gemmate.report.units import ACCURACY, BYTES, COUNT, RATIO, SECONDS, SPREAD,
 
 # Each stage's name, and what one sample times.
 _STAGES = {
-    "bench-loader": ("loader", "batch"),
-    "bench-model": ("training step", "step"),
-    "bench-sync": ("gradient synchronisation", "step"),
-    "bench-pipeline": ("whole training", "step"),
+    "bench-pipeline": ("Whole training", "step"),
+    "bench-model": ("Training step", "step"),
+    "bench-sync": ("Gradient synchronisation", "step"),
+    "bench-loader": ("Loader", "batch"),
 }
 COMMANDS = tuple(_STAGES)
 
@@ -53,8 +53,8 @@ class _Case:
 
     @property
     def speedups(self) -> list[Speedup]:
-        """Labelled with the peers' names."""
-        return [speedup(peer["name"], self.time, time) for peer, time in self.peers]
+        name = joined(self.name, self.result.label)
+        return [speedup(name, peer["name"], self.time, time) for peer, time in self.peers]
 
     @property
     def least(self) -> Speedup:
@@ -77,22 +77,20 @@ def _cases(result: Result, skipped: list[Skip]) -> list[_Case]:
     return cases
 
 
-def _headline(cases: list[_Case], peer: str = "PyTorch's fastest form") -> Headline:
-    """Of one stage of one run. Its verdict is that of the case that does worst."""
-    stage, run = cases[0].stage, cases[0].result.label
+def _headline(cases: list[_Case]) -> Headline:
+    """Of one stage of one run, beside each case's fastest peer."""
+    first = cases[0]
+    topic = joined(first.stage, first.result.label)
     compared = sorted((case for case in cases if case.peers), key=lambda case: case.least.ratio)
     if not compared:
-        each = _STAGES[cases[0].result.command][1]
-        meaning = f"a {each} in {stage}, {cases[0].name}; no peer ran"
-        return Headline(units.duration(cases[0].time.median), meaning, run=run)
-    worst, best = compared[0], compared[-1]
-    figure = units.ratio(worst.least.ratio)
-    meaning = f"{stage}, {worst.name}, over {worst.least.label}"
-    if best is not worst:
-        figure = f"{units.number(worst.least.ratio)} to {units.ratio(best.least.ratio)}"
-        meaning = f"{stage}, over {peer}: from ({worst.name}) to ({best.name})"
-    mixed = worst.least.verdict != best.least.verdict
-    return Headline(figure, meaning, "mixed" if mixed else worst.least.verdict, run)
+        meaning = f"a {_STAGES[first.result.command][1]} of {first.name}; no peer ran"
+        return Headline(topic, units.duration(first.time.median), meaning)
+    bars = [case.least for case in compared]
+    peer = bars[0].peer if len({bar.peer for bar in bars}) == 1 else "PyTorch's fastest form"
+    if len(bars) == 1:
+        return Headline(topic, units.ratio(bars[0].ratio), f"over {peer}, {compared[0].name}", bars)
+    figure = f"{units.number(bars[0].ratio)} to {units.ratio(bars[-1].ratio)}"
+    return Headline(topic, figure, f"over {peer}; the least is with {compared[0].name}", bars)
 
 
 def _headlines(cases: list[_Case]) -> list[Headline]:
@@ -103,7 +101,7 @@ def _headlines(cases: list[_Case]) -> list[Headline]:
         for peer in case.peers
         if peer[0]["name"] == "DataLoader"
     ]
-    return [_headline(cases), *([_headline(usual, "DataLoader")] if usual else [])]
+    return [_headline(cases), *([_headline(usual)] if usual else [])]
 
 
 def _table(command: str, cases: list[_Case]) -> Table:
@@ -127,7 +125,7 @@ def _table(command: str, cases: list[_Case]) -> Table:
     columns |= {"samples/s": COUNT, "target": ACCURACY, "reached after": SECONDS}
     columns |= {"last accuracy": ACCURACY, "peak host memory": BYTES, "peak GPU memory": BYTES}
     columns |= {"ratio": RATIO, "gemmate is": TEXT}
-    return Table(command.removeprefix("bench-"), stage.capitalize(), columns, rows)
+    return Table(command.removeprefix("bench-"), stage, columns, rows)
 
 
 def _accuracy(case: _Case) -> LineChart:
@@ -176,17 +174,12 @@ def _speedups(stages: dict[str, list[_Case]]) -> list[SpeedupChart]:
         if short == "loader":  # the counts between have a chart of their own
             cases = [case for case in cases if case.entry["threads"] in (1, most)]
         overview += [
-            replace(case.least, label=joined(f"{short}: {case.name}", case.result.label))
-            for case in cases
-            if case.peers
+            replace(case.least, case=f"{short}: {case.least.case}") for case in cases if case.peers
         ]
-        bars = [
-            replace(bar, label=joined(case.name, case.result.label, f"over {bar.label}"))
-            for case in cases
-            for bar in case.speedups
-        ]
-        if bars and (len(stages) == 1 or any(len(case.peers) > 1 for case in cases)):
-            title = f"{cases[0].stage.capitalize()} beside each peer"
+        bars = [bar for case in cases for bar in case.speedups]
+        several = short != "loader" and any(len(case.peers) > 1 for case in cases)
+        if bars and (several or len(stages) == 1):
+            title = f"{cases[0].stage} beside each peer"
             charts.append(SpeedupChart(f"{short}-speedup", title, SPREAD_CAPTION, bars))
     if overview and len(stages) > 1:
         title = "Each stage beside PyTorch's fastest form"
@@ -197,6 +190,7 @@ def _speedups(stages: dict[str, list[_Case]]) -> list[SpeedupChart]:
 def section(results: list[Result]) -> Section:
     intro = "Both sides get the same model, batch, precision, threads and data."
     made = Section("Beside PyTorch", intro)
+    results = sorted(results, key=lambda result: COMMANDS.index(result.command))
     of_results = [cases for result in results if (cases := _cases(result, made.skipped))]
     made.headlines += [headline for cases in of_results for headline in _headlines(cases)]
     stages: dict[str, list[_Case]] = {}

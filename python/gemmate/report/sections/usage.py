@@ -138,6 +138,6 @@ def section(results: list[Result], files: list[UsageLog]) -> Section:
         ]
         if busy:
             devices = units.counted(len(log.devices), "device")
-            meaning = f"mean utilisation of {devices} in {log.name}"
-            made.headlines.append(Headline(percent.show(np.mean(busy)), meaning))
+            meaning = f"the mean of {devices} in {log.name}"
+            made.headlines.append(Headline("Utilisation", percent.show(np.mean(busy)), meaning))
     return made

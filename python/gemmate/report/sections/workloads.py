@@ -24,14 +24,14 @@ def _loss_line(result: Result, style: int) -> Line:
 def _training_headlines(result: Result) -> list[Headline]:
     metrics, found = result.part("metrics"), []
     if metrics.get("test_accuracy") is not None:
-        meaning = f"test accuracy, on {metrics['test_samples']:,} samples"
-        found.append((ACCURACY.show(metrics["test_accuracy"]), meaning))
+        meaning = f"on {metrics['test_samples']:,} test samples"
+        found.append(("Accuracy", ACCURACY.show(metrics["test_accuracy"]), meaning))
     if metrics.get("test_rmse") is not None:
-        found.append((units.number(metrics["test_rmse"]), "RMS error on the test samples"))
+        found.append(("RMS error", units.number(metrics["test_rmse"]), "on the test samples"))
     if metrics.get("samples_per_s"):
-        step = units.duration(metrics["step_us"] * 1e-6)
-        found.append((f"{metrics['samples_per_s']:,.0f}", f"samples/s in training, {step} a step"))
-    return [Headline(figure, meaning, run=result.label) for figure, meaning in found]
+        meaning = f"samples a second, {units.duration(metrics['step_us'] * 1e-6)} a step"
+        found.append(("Training", f"{metrics['samples_per_s']:,.0f}", meaning))
+    return [Headline(joined(topic, result.label), figure, text) for topic, figure, text in found]
 
 
 def training(results: list[Result]) -> Section:
@@ -69,10 +69,10 @@ def predictions(results: list[Result]) -> Section:
         if metrics := result.part("metrics"):
             samples, accuracy = metrics["samples"], metrics.get("accuracy")
             rows.append([result.label, samples, metrics["seconds"], accuracy, metrics.get("rmse")])
-            meaning = f"predictions in {units.duration(metrics['seconds'])}"
+            meaning = f"samples in {units.duration(metrics['seconds'])}"
             right = accuracy is not None and f"{accuracy:.2%} right"
             made.headlines.append(
-                Headline(f"{samples:,}", joined(meaning, right), run=result.label)
+                Headline(joined("Prediction", result.label), f"{samples:,}", joined(meaning, right))
             )
     columns = {"run": TEXT, "samples": COUNT, "time": SECONDS}
     columns |= {"accuracy": ACCURACY, "RMS error": NUMBER}
@@ -95,8 +95,8 @@ def products(results: list[Result]) -> Section:
             ]
         )
         ranks = units.counted(len(result.each("ranks")), "rank")
-        meaning = f"a {shape} product in {config['precision']} on {ranks}"
-        made.headlines.append(Headline(units.flops(rate), meaning, run=result.label))
+        meaning = f"{shape} in {config['precision']} on {ranks}"
+        made.headlines.append(Headline(joined("Product", result.label), units.flops(rate), meaning))
     columns = {"run": TEXT, "shape": TEXT, "precision": TEXT, "time": SECONDS, "spread": SPREAD}
     columns |= {"speed": FLOPS, "over the first": RATIO, "residual": ERROR}
     made.tables.append(Table("matmul", "Distributed product", columns, rows))
