@@ -19,6 +19,7 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 void bind_errors(nb::module_& module);
 void bind_devices(nb::module_& module);
 void bind_job(nb::module_& module);
+void bind_collectives(nb::module_& module);
 void bind_diagnostics(nb::module_& module);
 void bind_measuring(nb::module_& module);
 void bind_gemm(nb::module_& module);

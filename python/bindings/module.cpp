@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   bind_errors(module);
   bind_devices(module);
   bind_job(module);
+  bind_collectives(module);
   bind_diagnostics(module);
   bind_measuring(module);
   bind_gemm(module);

@@ -4,9 +4,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from gemmate._core import CommError, InputError, RunError, version
+from gemmate._core import Collectives, CommError, InputError, RunError, version
 
 __all__ = [
+    "Collectives",
     "CommError",
     "InputError",
     "MLPClassifier",

@@ -60,7 +60,6 @@ struct Collectives::State {
   Communicator& comm;
   Seat seat;
   Router router{comm, seat};
-  std::unique_ptr<Event> ready = seat.device->create_event();
 };
 
 Collectives::Collectives(Job& job, const Placement& placement)
@@ -80,7 +79,9 @@ std::string Collectives::device() const { return state().seat.device->info().lab
 
 Route Collectives::run(const Collective& call, std::optional<void*> stream,
                        const std::vector<int>& group) {
-  auto& [comm, seat, router, ready] = state();
+  Communicator& comm = state().comm;
+  const Seat& seat = state().seat;
+  Router& router = state().router;
   Group members{group};
   if (group.empty()) {
     members.ranks.resize(comm.size());
@@ -90,11 +91,13 @@ Route Collectives::run(const Collective& call, std::optional<void*> stream,
   members.me = members.member(comm.rank());
   check_call(call, members);
 
-  Event* const awaited = stream && !seat.device->info().is_cpu() ? ready.get() : nullptr;
-  if (awaited != nullptr) seat.device->borrow_stream(*stream)->mark(*awaited);
   Route route = seat.route;
-  state_->router.set_group(members.ranks);
-  comm.guard([&] { route = state_->router.run(call, route, awaited); });
+  router.set_group(members.ranks);
+  comm.guard([&] {
+    // Not an event: on a busy GPU, marking one on an idle stream waits for a time slice.
+    if (stream && !seat.device->info().is_cpu()) seat.device->borrow_stream(*stream)->synchronize();
+    route = router.run(call, seat.route);
+  });
   return route;
 }
 

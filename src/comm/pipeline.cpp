@@ -1,7 +1,6 @@
 #include "comm/pipeline.h"
 
 #include <atomic>
-#include <cstdlib>
 #include <cstring>
 
 #include "comm/ordered_sum.h"
@@ -10,10 +9,6 @@ namespace gemmate {
 namespace {
 
 constexpr int nobody = Communicator::nobody;
-std::int64_t knob(const char* name, std::int64_t usual) {
-  const char* v = std::getenv(name);
-  return v ? std::atoll(v) : usual;
-}  // KNOB
 
 }  // namespace
 
@@ -35,22 +30,22 @@ std::int64_t Pipeline::round_bytes(const Collective& call) const {
   const bool remote =
       any([&](int rank) { return seat_.host_of_rank[rank] != seat_.host_of_rank[comm_.rank()]; });
   // Each round of the direct route costs a kernel, which may wait for a time slice.
-  if (gpus && ring_ == nullptr) return knob("K_DIRECT", 32 << 20);
+  if (gpus && ring_ == nullptr) return 32 << 20;
   if (remote) return Ring::round_bytes;
-  // Between cores, the rounds that are under way should fit the L2 cache.
-  const std::int64_t least =
-      std::max<std::int64_t>(knob("K_LEAST", 256 << 10), 64 * group_->size());
-  if (!gpus) return least;
-  const std::int64_t part = whole_bytes(call, group_->size()) / knob("K_PARTS", Ring::slots);
-  return std::clamp(round_up(part, 64), least, knob("K_MOST", Ring::round_bytes));
+  // Between cores, a round should stay in the caches.
+  if (!gpus) return 1 << 20;
+  // Even a short call should keep both copy engines and the CPU busy at once.
+  const std::int64_t part = round_up(whole_bytes(call, group_->size()) / Ring::slots, 64);
+  return std::clamp<std::int64_t>(part, 256 << 10, Ring::round_bytes);
 }
 
 void Pipeline::start(const Collective& call, const Group& group) {
   group_ = &group;
   rounds_ = Rounds(call, group.size(), group.me, round_bytes(call));
   entered_ = {};
-  // With other hosts, a thread may poll for a CPU rank while its team computes.
-  threads_ = on_gpu_ || seat_.ranks_on_host == comm_.size() ? seat_.threads : 1;
+  // Beside copy engines, more threads were slower. With other hosts, a thread may poll for a CPU
+  // rank while its team computes.
+  threads_ = !on_gpu_ && seat_.ranks_on_host == comm_.size() ? seat_.threads : 1;
 
   bool receives_terms = false;
   for (int member = 0; member < group.size(); ++member) {

@@ -13,6 +13,7 @@ namespace {
 constexpr double change = 2;     // a call that gets this much slower or faster means another load
 constexpr double hopeless = 2;   // a route that is this much slower gets no second race
 constexpr double race_s = 4e-3;  // for each route
+constexpr double slow_call_s = 0.05;  // noise is small beside it, so one sample will do
 // Measuring takes at most these parts of the time.
 constexpr double after_a_change = 0.1;
 constexpr double routinely = 0.01;
@@ -53,8 +54,9 @@ std::vector<double> RouteChooser::race(const std::vector<Route>& routes, const T
                                        int laps) {
   std::vector<double> medians;
   for (const Route route : routes) {
-    trial(route);  // warms the caches, and brings the ranks together
-    std::vector<double> samples(laps);
+    // The first call warms the caches, and brings the ranks together.
+    const bool slow = pool({trial(route)}).front().front() > slow_call_s;
+    std::vector<double> samples(slow ? 1 : laps);
     for (double& seconds : samples) seconds = trial(route);
     medians.push_back(median(samples));
   }

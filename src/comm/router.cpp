@@ -123,7 +123,9 @@ int Router::advance() {
 }
 
 void Router::finish() {
-  comm_.wait_until([this] { return advance(); }, Ring::round_bytes);
+  std::int64_t bytes = Ring::round_bytes;  // even a short call may wait for a time slice
+  for (const Queued& queued : queue_) bytes += whole_bytes(queued.call, group_.size());
+  comm_.wait_until([this] { return advance(); }, bytes);
 }
 
 Route Router::run(const Collective& call, Route wanted, Event* ready) {

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/clock.h"
+#include "matmul/whole_inputs.h"
 
 namespace gemmate::mm {
 namespace {
@@ -110,6 +111,7 @@ Engine::Panel Engine::place_panel(Operand operand, Rect rect, Slot& slot, std::i
         bench_.layouts[operand].in_place(rect, storage_type(bench_.problem.precision));
     if (view) return {.view = *view};
   }
+  if (bench_.whole_inputs != nullptr) return {.view = bench_.whole_inputs->view(operand, rect)};
   // Turned so that the window runs along the rows, B is treated as A is.
   const auto turn = [&](auto shape) { return operand == Operand::a ? shape : shape.transposed(); };
   const MatrixView room = turn(bench_.slot(operand, slot_index));

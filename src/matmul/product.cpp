@@ -4,6 +4,7 @@
 
 #include "balance/shares.h"
 #include "comm/packing.h"
+#include "core/clock.h"
 #include "core/host.h"
 #include "core/text.h"
 #include "device/registry.h"
@@ -12,6 +13,7 @@
 #include "matmul/executor.h"
 #include "matmul/residual.h"
 #include "matmul/survey.h"
+#include "matmul/whole_inputs.h"
 
 namespace gemmate {
 namespace mm {
@@ -29,12 +31,14 @@ void check_options(Communicator& comm, const MatmulOptions& options, Precision p
   });
 }
 
-// Tells every rank what the coordinator saw, and returns what this rank did.
-RankReport share_outcome(Communicator& comm, const Coordinator* coordinator, MatmulResult& result) {
+// Tells every rank what the coordinator saw, and adds that to `result` and this rank's report.
+// `broadcast_s` went before it, and counts as part of its repeat.
+void share_outcome(Communicator& comm, const Coordinator* coordinator, double broadcast_s,
+                   MatmulResult& result, RankReport& mine) {
   std::string bytes;
   if (coordinator != nullptr) {
     const std::vector<ShareChange>& changes = coordinator->share_changes();
-    bytes = pack_all(result.plan, coordinator->repeat_seconds(), changes.size());
+    bytes = pack_all(result.plan, broadcast_s, coordinator->repeat_seconds(), changes.size());
     for (const ShareChange& change : changes)
       bytes += pack_all(change.seconds, change.step, change.shares);
     for (const RankPlan& part : coordinator->outcome().ranks)
@@ -44,40 +48,73 @@ RankReport share_outcome(Communicator& comm, const Coordinator* coordinator, Mat
 
   std::string_view rest = bytes;
   const auto read = [&](auto&... values) { (unpack(rest, values), ...); };
+  std::vector<double> repeat_seconds;
   std::size_t changes = 0;
-  read(result.plan, result.repeat_seconds, changes);
-  result.shares.resize(changes);
-  for (ShareChange& change : result.shares) read(change.seconds, change.step, change.shares);
-  RankReport mine;
+  read(result.plan, broadcast_s, repeat_seconds, changes);
+  std::vector<double>& earlier = result.repeat_seconds;
+  for (; changes > 0; --changes) {
+    ShareChange& change = result.shares.emplace_back();
+    read(change.seconds, change.step, change.shares);
+    change.seconds += std::reduce(earlier.begin(), earlier.end(), broadcast_s);
+    change.step += std::ssize(earlier);
+  }
+  for (const double seconds : repeat_seconds) earlier.push_back(broadcast_s + seconds);
   for (int rank = 0; rank <= comm.rank(); ++rank) read(mine.share, mine.idle_reason);
-  return mine;
 }
 
 void run_repeats(Communicator& comm, Seat& seat, const Problem& problem, const Layouts& layouts,
                  const MatmulOptions& options, MatmulResult& result) {
+  // Operands start in host memory, so "auto" stages them: each rank then moves only what it needs.
+  std::optional<Router> router;
+  if (seat.route == Route::direct || seat.route == Route::ccl) router.emplace(comm, seat);
+  std::optional<WholeInputs> inputs;
   std::optional<Workbench> bench;
-  comm.together([&] { bench.emplace(seat, problem, layouts, options.memory_limit); });
+  comm.together([&] {
+    std::int64_t limit = options.memory_limit;
+    if (router) inputs.emplace(seat, problem, layouts, limit);
+    if (inputs && limit > 0) limit -= inputs->bytes();
+    bench.emplace(seat, problem, layouts, limit);
+    if (inputs) bench->whole_inputs = &*inputs;
+  });
   const Situation situation{problem, survey_ranks(comm, seat, *bench, options), options.balance,
                             layouts.homes(comm.size())};
   const Plan plan = make_plan(situation);
   result.plan = describe(plan, situation, comm.all_gather_text(seat.device->info().label()));
   result.predicted_seconds = plan.seconds;
+  if (comm.rank() == 0 && options.on_plan) comm.guard([&] { options.on_plan(result.plan); });
+  if (router) comm.guard([&] { router->choose({}, seat.route); });  // connects before the clock
 
-  std::unique_ptr<Coordinator> coordinator;
-  if (comm.rank() == 0) {
-    if (options.on_plan) comm.guard([&] { options.on_plan(result.plan); });
-    coordinator = std::make_unique<Coordinator>(situation, plan, options.repeat,
-                                                std::min(1.0, comm.timeout_s() / 4));
+  // A broadcast needs all ranks at once, so then they meet before each repeat.
+  const int passes = inputs ? options.repeat : 1;
+  RankReport mine{.kernel = seat.kernel};
+  double working_s = 0;
+  for (int pass = 0; pass < passes; ++pass) {
+    double broadcast_s = 0;
+    if (inputs) {
+      const ScopedTimer timer(broadcast_s);
+      comm.guard([&] { inputs->broadcast(comm, *router); });
+      comm.barrier();
+    }
+    std::unique_ptr<Coordinator> coordinator;
+    if (comm.rank() == 0) {
+      coordinator = std::make_unique<Coordinator>(situation, plan, options.repeat / passes,
+                                                  std::min(1.0, comm.timeout_s() / 4));
+    }
+    Mailbox mailbox;
+    Engine engine(*bench, mailbox, situation.ranks[comm.rank()].flops);
+    execute(comm, *bench, engine, mailbox, coordinator.get(), plan.seconds, [&](double part) {
+      if (options.on_progress) options.on_progress((pass + part) / passes);
+    });
+    share_outcome(comm, coordinator.get(), broadcast_s, result, mine);
+    if (!engine.kernel().empty()) mine.kernel = engine.kernel();
+    mine.compute_s += engine.compute_s();
+    working_s += broadcast_s + engine.working_s();
   }
-  Mailbox mailbox;
-  Engine engine(*bench, mailbox, situation.ranks[comm.rank()].flops);
-  execute(comm, *bench, engine, mailbox, coordinator.get(), plan.seconds, options.on_progress);
+  if (router) router->close();
 
-  RankReport mine = share_outcome(comm, coordinator.get(), result);
+  if (router || comm.size() > 1) mine.route = name_of(router ? seat.route : Route::staged);
   const double total_s = std::reduce(result.repeat_seconds.begin(), result.repeat_seconds.end());
-  mine.kernel = engine.kernel().empty() ? seat.kernel : engine.kernel();
-  mine.compute_s = engine.compute_s();
-  mine.comm_s = std::max(std::min(engine.working_s(), total_s) - mine.compute_s, 0.0);
+  mine.comm_s = std::max(std::min(working_s, total_s) - mine.compute_s, 0.0);
   mine.wait_s = std::max(total_s - mine.compute_s - mine.comm_s, 0.0);
   mine.utilization = total_s > 0 ? std::min(mine.compute_s / total_s, 1.0) : 0;
   result.ranks = gather_reports(comm, seat, mine);

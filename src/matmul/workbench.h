@@ -8,6 +8,8 @@
 
 namespace gemmate::mm {
 
+class WholeInputs;
+
 /// A rank's device, with the streams and buffers for one product.
 class Workbench {
  public:
@@ -27,6 +29,9 @@ class Workbench {
   const std::unique_ptr<Stream> upload;
   const std::unique_ptr<Stream> compute;
   const std::unique_ptr<Stream> download;
+
+  /// Where the kernel finds A and B, if it need not fetch panels.
+  const WholeInputs* whole_inputs = nullptr;
 
   /// On the device: task_rows x depth of A, or depth x band_cols of B.
   MatrixView slot(Operand operand, std::int64_t index) const;

@@ -155,6 +155,7 @@ def matmul(
     kernel: options.Kernel = "auto",
     precision: options.Precision = None,
     balance: options.Balance = "auto",
+    route: options.Route = "auto",
     seed: options.Seed = 0,
     contend: options.Contend = "none",
     profile: options.Profile = False,
@@ -172,7 +173,7 @@ def matmul(
         operands = _core.MatmulOperands()
         with run.together():
             sizes = _parse_shape(files or [], shape)
-            settings.placement = options.placement(device, threads, kernel)
+            settings.placement = options.placement(device, threads, kernel, route)
             settings.balance = _core.Balance.parse(balance)
             settings.precision = _core.Precision[precision] if precision else None
             settings.memory_limit = _parse_bytes(memory_limit)

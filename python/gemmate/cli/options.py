@@ -26,6 +26,10 @@ Precision = Annotated[
 Balance = Annotated[
     str, Option(metavar="HOW", help="The ranks' shares: auto, even, or weights such as 3,1.")
 ]
+Route = Annotated[
+    Literal["auto", "staged", "direct", "ccl"],
+    Option(help="How data travels between the ranks' devices."),
+]
 Contend = Annotated[
     str,
     Option(metavar="LEVEL", help=f"Load from another process: none, low, medium or high. {_EACH}"),
@@ -83,9 +87,10 @@ def levels(text: str) -> list[_core.Contention]:
     return [_core.parse_contention(word) for word in words(text)]
 
 
-def placement(device: str, threads: str, kernel: str) -> _core.Placement:
+def placement(device: str, threads: str, kernel: str, route: str = "auto") -> _core.Placement:
     result = _core.Placement()
     result.devices = words(device)
     result.threads = whole_numbers("--threads", threads)
     result.kernels = words(kernel)
+    result.route = route
     return result

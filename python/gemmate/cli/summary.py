@@ -29,4 +29,6 @@ def rank_table(ranks: Sequence[RankReport]) -> str:
         for report in ranks
         if report.idle_reason
     ]
-    return "\n".join([table((*header, "utilisation"), rows), *idle])
+    routes = sorted({name for report in ranks for name in report.route.split("+") if name})
+    route = [f"Route: {', '.join(routes)}"] if routes else []
+    return "\n".join([table((*header, "utilisation"), rows), *route, *idle])

@@ -101,6 +101,7 @@ def train(
     threads: options.Threads = "0",
     kernel: options.Kernel = "auto",
     balance: options.Balance = "auto",
+    route: options.Route = "auto",
     data_location: Annotated[
         Literal["auto", "device", "host"], Option(help="Where a GPU rank keeps the samples.")
     ] = "auto",
@@ -123,7 +124,7 @@ def train(
     with start_run("train", flags, out=out, json=json, timeout=timeout, continues=resume) as run:
         with run.together():
             given = _given_settings(flags)
-            placement = options.placement(device, threads, kernel)
+            placement = options.placement(device, threads, kernel, route)
             shares = _core.Balance.parse(balance)
         training = Training(run, given, resume)
         training.config.placement = placement

@@ -78,7 +78,7 @@ def _of_devices(rank: Report) -> Iterator[Problem]:
                 "note",
                 rank["host"],
                 f"MPI does not take buffers on {label}: {buffers['reason']}",
-                "gemmate needs none, as it passes MPI host memory; for other programs, "
+                "only --route direct needs that; "
                 f"{_SCRIPT[label.partition(':')[0]]} builds an MPI that does",
             )
 

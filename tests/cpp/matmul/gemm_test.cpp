@@ -3,10 +3,10 @@
 #include <future>
 
 #include "device/registry.h"
-#include "matmul/late_device.h"
 #include "matmul/open_device.h"
 #include "matmul/operands.h"
 #include "support/errors.h"
+#include "support/late_device.h"
 
 namespace gemmate::test {
 namespace {

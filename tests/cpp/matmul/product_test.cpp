@@ -4,9 +4,9 @@
 #include <thread>
 
 #include "device/registry.h"
-#include "matmul/late_device.h"
 #include "matmul/operands.h"
 #include "support/errors.h"
+#include "support/late_device.h"
 #include "support/ranks.h"
 
 namespace gemmate::test {
@@ -92,6 +92,13 @@ void multiply_a_random_case(std::uint64_t seed, const std::string& device) {
     options.placement.devices.push_back(real ? device : "cpu");
   }
 
+  // Test ranks cannot send a real GPU's memory.
+  const bool direct = seed % 4 == 3 && (device == "cpu" || device == "late");
+  if (direct) {
+    options.placement.route = Route::direct;
+    options.memory_limit = 0;
+  }
+
   run_ranks(ranks, [&](Job& job) {
     const bool late = device == "late" && (on_device >> job.rank() & 1) != 0;
     const MatmulResult result =
@@ -99,6 +106,7 @@ void multiply_a_random_case(std::uint64_t seed, const std::string& device) {
     double shares = 0;
     for (const RankReport& report : result.ranks) {
       shares += report.share;
+      EXPECT_EQ(report.route, direct ? "direct" : ranks > 1 ? "staged" : "");
       EXPECT_EQ(report.idle_reason.empty(), report.share > 0);
     }
     EXPECT_NEAR(shares, c.empty() ? 0 : 1, 1e-9);
@@ -126,6 +134,15 @@ TEST(Product, OperandsLargerThanTheDeviceStreamThrough) {
   Job job = Job::alone();
   on_late_device(job, product.on_rank_zero(job), {one_thread}, {.memory_bytes = 1 << 20});
   EXPECT_TRUE(product.is_right());
+}
+
+TEST(Product, TheDirectRouteSaysWhenTheInputsDoNotFit) {
+  Case product(700, 600, 650);
+  Job job = Job::alone();
+  MatmulOptions options{.placement = one_thread, .memory_limit = 1 << 20};
+  options.placement.route = Route::direct;
+  EXPECT_TRUE(
+      fails_with("use --route staged", [&] { matmul(job, product.on_rank_zero(job), options); }));
 }
 
 TEST(Product, FixedSharesAreKeptAndAnIdleRankSaysWhy) {

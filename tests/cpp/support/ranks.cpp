@@ -110,6 +110,8 @@ class ThreadTransport final : public Transport {
     return channel.sends.size() > channel.receives.size();
   }
 
+  bool takes_buffers_on(const std::string& backend) const override { return backend == "late"; }
+
   // Ranks 0 and 1 share memory, then 2 and 3, and so on, so that jobs mix both ways of summing.
   std::unique_ptr<SharedWindow> share_memory(std::int64_t bytes) override {
     network_.windows[rank_].emplace_back((bytes + sizeof(Block) - 1) / sizeof(Block));

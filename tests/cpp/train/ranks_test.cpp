@@ -89,6 +89,22 @@ TEST(Ranks, SharingTheUpdateGivesTheBitsOfSendingGradients) {
   }
 }
 
+TEST(Ranks, RoutesGiveTheSameBitsAndAreRecorded) {
+  const Dataset data = make_data(100, 10);
+  TrainConfig config = make_config(Precision::f32);
+  for (const int ranks : {2, 3}) {
+    config.placement.route = Route::staged;
+    const RankReport staged = train_on(ranks, data, config).ranks[1];
+    config.placement.route = Route::direct;
+    const RankReport direct = train_on(ranks, data, config).ranks[1];
+    EXPECT_EQ(staged.route, "staged");
+    EXPECT_EQ(direct.route, "direct");
+    EXPECT_EQ(direct.weights_hash, staged.weights_hash);
+  }
+  config.placement.route = Route::ccl;
+  EXPECT_TRUE(fails_with("the ccl route cannot be used", [&] { train_on(1, data, config); }));
+}
+
 TEST(Ranks, AccumulatingIsALargerBatch) {
   const Dataset data = make_data(1500, 10);
   TrainConfig config = make_config();

@@ -1,10 +1,11 @@
-#include "matmul/late_device.h"
+#include "support/late_device.h"
 
 #include <cstring>
 #include <deque>
 #include <list>
 #include <random>
 
+#include "comm/ordered_sum.h"
 #include "core/clock.h"
 #include "device/registry.h"
 #include "gemmate/error.h"
@@ -126,6 +127,14 @@ class LateDevice final : public Device {
     return std::make_unique<LateStream>(machine_);
   }
   std::unique_ptr<Event> create_event() override { return std::make_unique<LateEvent>(machine_); }
+  void combine(Stream& stream, const CombineOp& op) override {
+    std::vector<const std::byte*> terms(op.terms);
+    for (int i = 0; i < op.terms; ++i)
+      terms[i] = i == op.own_term ? op.own : op.first + i * op.pitch;
+    static_cast<LateStream&>(stream).defer([op, terms](Stream&) {
+      combine_on_host(op.element, op.reduction, terms, {&op.result, 1}, 0, op.count);
+    });
+  }
   const std::vector<GemmKernel>& kernels() const override { return machine_.cpu->kernels(); }
   std::unique_ptr<GemmPlan> plan_auto(const GemmOp& op) override {
     auto plan = std::make_unique<LatePlan>();

@@ -1,0 +1,137 @@
+#include "gemmate/collectives.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "arrays.h"
+#include "gemmate/error.h"
+
+namespace gemmate::python {
+namespace {
+
+using enum Collective::Kind;
+using Ranks = std::optional<std::vector<int>>;
+
+Element element_of(nb::dlpack::dtype dtype) {
+  using Code = nb::dlpack::dtype_code;
+  const auto code = static_cast<Code>(dtype.code);
+  const std::string kind = code == Code::Float    ? "f"
+                           : code == Code::Bfloat ? "bf"
+                           : code == Code::Int    ? "i"
+                           : code == Code::UInt   ? "u"
+                           : code == Code::Bool   ? "bool"
+                                                  : "other";
+  return parse_element(kind + std::to_string(dtype.bits));
+}
+
+class ArrayCollectives {
+ public:
+  ArrayCollectives(Job* job, const Placement& placement)
+      : own_job_(job != nullptr ? nullptr : std::make_unique<Job>()),
+        job_(job != nullptr ? *job : *own_job_),
+        collectives_(job_, placement),
+        device_(collectives_.device()) {}
+
+  const Job& job() const { return job_; }
+  const std::string& device() const { return device_; }
+
+  void close() {
+    const std::lock_guard lock(mutex_);
+    collectives_.close();
+  }
+
+  std::string_view run(Collective call, nb::handle array, nb::handle out, const Ranks& group) {
+    const ForeignArray send(array, "array", out.is_none());
+    const ForeignArray receive = out.is_none() ? send : ForeignArray(out, "out", true);
+    const std::vector<int> ranks = group.value_or(std::vector<int>());
+    if (group && ranks.empty()) throw InputError("a group needs at least one rank");
+    describe(call, send, receive, group ? std::ssize(ranks) : job_.size());
+    const nb::gil_scoped_release release;
+    const std::lock_guard lock(mutex_);
+    return name_of(collectives_.run(call, send.stream(), ranks));
+  }
+
+ private:
+  void describe(Collective& call, const ForeignArray& send, const ForeignArray& receive,
+                std::int64_t members) const {
+    for (const ForeignArray* array : {&send, &receive}) {
+      if (array->device() == device_) continue;
+      throw InputError("an array is on " + array->device() +
+                       ", but these collectives were made for " + device_ +
+                       "; move it, or pass device=");
+    }
+    if (send.array().dtype() != receive.array().dtype() || send.stream() != receive.stream()) {
+      throw InputError("array and out must have the same element type and the same stream");
+    }
+    const auto sent = static_cast<std::int64_t>(send.array().size());
+    const auto received = static_cast<std::int64_t>(receive.array().size());
+    call.count = std::min(sent, received);
+    if (sent != call.count * (call.kind == reduce_scatter ? members : 1) ||
+        received != call.count * (call.kind == all_gather ? members : 1)) {
+      const std::string times = std::to_string(members) + " times as many as ";
+      throw InputError("array has " + std::to_string(sent) + " elements and out " +
+                       std::to_string(received) + ", but " +
+                       (call.kind == reduce_scatter ? "array needs " + times + "out"
+                        : call.kind == all_gather   ? "out needs " + times + "array"
+                                                    : "they need the same number"));
+    }
+    call.send = send.contiguous();
+    call.receive = receive.contiguous();
+    call.element = element_of(send.array().dtype());
+  }
+
+  std::unique_ptr<Job> own_job_;
+  Job& job_;
+  Collectives collectives_;
+  std::string device_;
+  std::mutex mutex_;
+};
+
+auto reducer(Collective::Kind kind) {
+  return [kind](ArrayCollectives& self, nb::handle array, nb::handle out, const std::string& op,
+                const Ranks& group) {
+    return self.run({.kind = kind, .reduction = parse_reduction(op)}, array, out, group);
+  };
+}
+
+}  // namespace
+
+void bind_collectives(nb::module_& module) {
+  using Self = ArrayCollectives;
+  nb::class_<Self>(module, "Collectives",
+                   "Collectives of contiguous arrays among the ranks of an MPI job. Each call "
+                   "returns, with the name of its route, when this rank's result is complete.")
+      .def(
+          "__init__",
+          [](Self* self, Job* job, const std::string& device, const std::string& route,
+             int threads) {
+            const Placement placement{
+                .devices = {device}, .threads = {threads}, .route = parse_route(route)};
+            const nb::gil_scoped_release release;
+            new (self) Self(job, placement);
+          },
+          "job"_a.none() = nb::none(), "device"_a = "auto", "route"_a = "auto", "threads"_a = 0,
+          nb::keep_alive<1, 2>())
+      .def_prop_ro("rank", [](const Self& self) { return self.job().rank(); })
+      .def_prop_ro("size", [](const Self& self) { return self.job().size(); })
+      .def_prop_ro("device", &Self::device)
+      .def("all_reduce", reducer(all_reduce), "array"_a, "out"_a.none() = nb::none(),
+           "op"_a = "sum", "group"_a = nb::none(), "Without `out`, it works in place.")
+      .def("reduce_scatter", reducer(reduce_scatter), "array"_a, "out"_a, "op"_a = "sum",
+           "group"_a = nb::none(), "`out` gets this rank's block of the reduction.")
+      .def(
+          "all_gather",
+          [](Self& self, nb::handle array, nb::handle out, const Ranks& group) {
+            return self.run({.kind = all_gather}, array, out, group);
+          },
+          "array"_a, "out"_a, "group"_a = nb::none(), "`out` gets all arrays, in rank order.")
+      .def(
+          "broadcast",
+          [](Self& self, nb::handle array, int root, const Ranks& group) {
+            return self.run({.kind = broadcast, .root = root}, array, nb::none(), group);
+          },
+          "array"_a, "root"_a = 0, "group"_a = nb::none(), "Overwrites `array` with the root's.")
+      .def("close", &Self::close, WithoutGil(), "Frees what the ranks share. All ranks call it.");
+}
+
+}  // namespace gemmate::python

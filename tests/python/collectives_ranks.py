@@ -1,0 +1,70 @@
+"""Run by test_routes.py on each rank: collectives_ranks.py DEVICE ROUTE."""
+
+import sys
+
+import numpy as np
+import pytest
+
+import gemmate
+
+device, route = sys.argv[1:]
+if device == "cpu":
+    xp = np
+else:
+    import cupy as xp
+
+    xp.cuda.Stream(non_blocking=True).use()
+
+ranks = gemmate.Collectives(device=device, route=route)
+me, size = ranks.rank, ranks.size
+
+
+def values(rank, count=6, dtype="float32"):
+    return (xp.arange(count) % 7 + rank).astype(dtype)
+
+
+for dtype in ("float64", "float32", "float16", "int8", "uint8", "int32", "int64"):
+    array = values(me, dtype=dtype)
+    assert ranks.all_reduce(array.reshape(2, 3)) == route
+    assert (array == sum(values(rank, dtype=dtype) for rank in range(size))).all()
+
+out = xp.empty(6, "float32")
+ranks.all_reduce(values(me), out, op="max")
+assert (out == values(size - 1)).all()
+
+ranks.reduce_scatter(values(me, 6 * size), out, op="min")
+assert (out == values(0, 6 * size).reshape(size, 6)[me]).all()
+
+gathered = xp.empty((size, 6), "float32")
+ranks.all_gather(values(me), gathered)
+assert (gathered == xp.stack([values(rank) for rank in range(size)])).all()
+
+array = values(me)
+ranks.broadcast(array, root=size - 1)
+assert (array == values(size - 1)).all()
+
+if size > 2 and me != 1:
+    array = values(me)
+    ranks.all_reduce(array, op="average", group=[0, 2])
+    assert (array == values(1)).all()
+
+# On a GPU, the additions are still queued when the call is made.
+array = xp.zeros(1 << (16 if device == "cpu" else 24), "float32")
+for _ in range(200):
+    array += 1
+ranks.all_reduce(array)
+assert (array == 200 * size).all()
+
+for words, call in {
+    "contiguous": lambda: ranks.all_reduce(values(me)[::2]),
+    "same element type": lambda: ranks.all_reduce(values(me), values(me, dtype="int32")),
+    f"{size} times as many": lambda: ranks.all_gather(values(me), out),
+    "unknown element type 'i16'": lambda: ranks.all_reduce(values(me, dtype="int16")),
+    "unknown reduction": lambda: ranks.all_reduce(values(me), op="xor"),
+    "rising order": lambda: ranks.all_reduce(values(me), group=[1, 0]),
+}.items():
+    with pytest.raises(gemmate.InputError, match=words):
+        call()
+
+ranks.close()
+print("right")
