@@ -22,6 +22,7 @@ void bind_job(nb::module_& module);
 void bind_collectives(nb::module_& module);
 void bind_diagnostics(nb::module_& module);
 void bind_measuring(nb::module_& module);
+void bind_allreduce_bench(nb::module_& module);
 void bind_gemm(nb::module_& module);
 void bind_balancer(nb::module_& module);
 void bind_dataset(nb::module_& module);

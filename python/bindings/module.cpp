@@ -10,6 +10,7 @@ NB_MODULE(_core, module) {
   bind_collectives(module);
   bind_diagnostics(module);
   bind_measuring(module);
+  bind_allreduce_bench(module);
   bind_gemm(module);
   bind_balancer(module);
   bind_dataset(module);

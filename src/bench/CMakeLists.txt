@@ -2,6 +2,7 @@ target_sources(gemmate PRIVATE ceilings.cpp gemm_bench.cpp scaling_bench.cpp sam
 target_sources(gemmate PRIVATE loader_bench.cpp step_bench.cpp)
 target_sources(gemmate PRIVATE clock_offset.cpp profiler.cpp stress_plan.cpp stressor_process.cpp
                                stressors.cpp utilization_log.cpp)
+target_sources(gemmate PRIVATE allreduce_bench.cpp known_reduction.cpp)
 
 add_executable(gemmate_stressor stressor_main.cpp)
 target_link_libraries(gemmate_stressor PRIVATE gemmate gemmate_internal Threads::Threads)

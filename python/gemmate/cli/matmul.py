@@ -1,6 +1,5 @@
 """gemmate matmul"""
 
-import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,13 +13,6 @@ from gemmate.cli import options, summary
 from gemmate.cli.run import Run, start_run
 
 _LEAST_TYPE = {"f64": "f8", "f32": "f4", "tf32": "f4", "bf16": "f4", "f16": "f2"}
-
-
-def _parse_bytes(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])i?)?B?", text.strip(), re.IGNORECASE)
-    if not match:
-        raise InputError(f"--memory-limit takes a size such as 512M or 8G, not '{text}'")
-    return min(int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())), 2**62)
 
 
 def _parse_shape(files: list[Path], shape: str | None) -> list[int] | None:
@@ -176,7 +168,7 @@ def matmul(
             settings.placement = options.placement(device, threads, kernel, route)
             settings.balance = _core.Balance.parse(balance)
             settings.precision = _core.Precision[precision] if precision else None
-            settings.memory_limit = _parse_bytes(memory_limit)
+            settings.memory_limit = options.byte_count("--memory-limit", memory_limit)
             settings.repeat, settings.check, settings.seed = repeat, check, seed
             settings.on_plan = lambda plan: run.say(plan.rstrip())
             if files and not output:

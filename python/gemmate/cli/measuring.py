@@ -72,6 +72,11 @@ class Measuring:
         assert self._utilization
         return self._utilization.seconds()
 
+    def heaviest_load(self) -> _core.Contention:
+        assert self._stressors
+        levels = (report.level for report in self._stressors.reports())
+        return max(levels, key=lambda level: level.value, default=_core.Contention.none)
+
     def finish(self) -> None:
         if self._profiler:
             self._report(self._profiler.finish(self._folder / TRACE_FILE))

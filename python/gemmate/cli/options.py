@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -74,6 +75,13 @@ def whole_numbers(flag: str, text: str, least: int = 0, most: int = 2**31 - 1) -
             f"{flag} takes whole numbers from {least} to {most}, separated by commas, not '{text}'"
         )
     return numbers
+
+
+def byte_count(flag: str, text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) *(?:([KMGT])i?)?B?", text.strip(), re.IGNORECASE)
+    if not match:
+        raise _core.InputError(f"{flag} takes a size such as 512M or 8G, not '{text}'")
+    return min(int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper())), 2**62)
 
 
 def shape(text: str) -> list[int]:
