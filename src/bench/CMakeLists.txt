@@ -1,4 +1,4 @@
-target_sources(gemmate PRIVATE ceilings.cpp gemm_bench.cpp scaling_bench.cpp sampled_reference.cpp)
+target_sources(gemmate PRIVATE ceilings.cpp gemm_bench.cpp scaling_bench.cpp shared_matrix.cpp sampled_reference.cpp)
 target_sources(gemmate PRIVATE loader_bench.cpp step_bench.cpp)
 target_sources(gemmate PRIVATE clock_offset.cpp profiler.cpp stress_plan.cpp stressor_process.cpp
                                stressors.cpp utilization_log.cpp)

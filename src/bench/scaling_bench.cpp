@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "bench/shared_matrix.h"
 #include "comm/communicator.h"
 #include "core/host.h"
 #include "core/text.h"
@@ -12,35 +13,32 @@
 namespace gemmate {
 namespace {
 
-/// Random operands, and room for their product.
-class Product {
- public:
-  explicit Product(const ScalingOptions& options) {
-    const auto [m, n, k] = options.shape;
-    const DType type = storage_type(options.precision);
-    const auto elements = [](std::int64_t rows, std::int64_t cols) {
-      return static_cast<double>(rows) * static_cast<double>(cols);
-    };
-    const double bytes = (elements(m, k) + elements(k, n) + elements(m, n)) * size_of(type);
-    if (std::min({m, n, k}) < 1) throw InputError("the sizes of a product must be at least 1");
-    if (bytes > static_cast<double>(room_for_operands())) {
-      throw InputError(concat("the operands need ", format_bytes(bytes),
-                              " of memory, which is not free; use a smaller shape"));
-    }
-    a_ = Matrix(type, m, k);
-    b_ = Matrix(type, k, n);
-    c_ = Matrix(type, m, n);
-    fill_random({a_.view()}, 1);
-    fill_random({b_.view()}, 2);
-  }
+struct Product {
+  SharedMatrix a;
+  SharedMatrix b;
+  SharedMatrix c;
 
-  MatmulOperands operands() { return {{{a_.view()}}, {{b_.view()}}, {{c_.view()}}}; }
-
- private:
-  Matrix a_;
-  Matrix b_;
-  Matrix c_;
+  MatmulOperands operands() const { return {{a.as_input()}, {b.as_input()}, {c.as_output()}}; }
 };
+
+Product random_product(const ScalingOptions& options) {
+  const auto [m, n, k] = options.shape;
+  const DType type = storage_type(options.precision);
+  const auto bytes_of = [&](std::int64_t rows, std::int64_t cols) {
+    return static_cast<double>(rows) * static_cast<double>(cols) *
+           static_cast<double>(size_of(type));
+  };
+  const double bytes = bytes_of(m, k) + bytes_of(k, n) + bytes_of(m, n);
+  if (std::min({m, n, k}) < 1) throw InputError("the sizes of a product must be at least 1");
+  if (bytes > static_cast<double>(room_for_operands())) {
+    throw InputError(concat("the operands need ", format_bytes(bytes),
+                            " of memory, which is not free; use a smaller shape"));
+  }
+  Product product = {{type, m, k}, {type, k, n}, {type, m, n}};
+  fill_random(product.a.as_output(), 1);
+  fill_random(product.b.as_output(), 2);
+  return product;
+}
 
 std::vector<ScalingCase> cases_up_to(int most, const std::string& kind,
                                      const std::string& workload) {
@@ -100,7 +98,7 @@ ScalingResult bench_scaling(Job& job, const ScalingOptions& options,
   comm.together([&] {
     if (options.samples < 1) throw InputError("the number of samples must be at least 1");
     if (options.most_threads < 0) throw InputError("the number of threads cannot be negative");
-    if (job.rank() == 0) product.emplace(options);
+    if (job.rank() == 0) product = random_product(options);
   });
   const MatmulOperands operands = product ? product->operands() : MatmulOperands{};
   int most_threads = options.most_threads > 0 ? options.most_threads : default_thread_count();
