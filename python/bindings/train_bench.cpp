@@ -39,6 +39,7 @@ void bind_train_bench(nb::module_& module) {
   module.def("learn_by_epochs", &learn_by_epochs, "job"_a, "workload"_a, "config"_a, "report"_a,
              WithoutGil());
   module.def("time_loader", &time_loader, "workload"_a, "config"_a, "seconds"_a, WithoutGil());
+  module.def("time_sync", &time_sync, "job"_a, "workload"_a, "config"_a, "seconds"_a, WithoutGil());
 }
 
 }  // namespace gemmate::python

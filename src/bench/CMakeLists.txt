@@ -1,5 +1,5 @@
 target_sources(gemmate PRIVATE ceilings.cpp gemm_bench.cpp scaling_bench.cpp shared_matrix.cpp sampled_reference.cpp)
-target_sources(gemmate PRIVATE loader_bench.cpp step_bench.cpp)
+target_sources(gemmate PRIVATE loader_bench.cpp step_bench.cpp sync_bench.cpp)
 target_sources(gemmate PRIVATE clock_offset.cpp profiler.cpp stress_plan.cpp stressor_process.cpp
                                stressors.cpp utilization_log.cpp)
 target_sources(gemmate PRIVATE allreduce_bench.cpp known_reduction.cpp)

@@ -11,6 +11,7 @@
 
 #include "core/host.h"
 #include "core/text.h"
+#include "device/device.h"
 #include "gemmate/error.h"
 
 namespace gemmate {
@@ -113,11 +114,13 @@ class IdxFile {
       reject("claims to unpack to ", format_bytes(static_cast<double>(array.elements)),
              ", more than the free memory; gunzip it, so that it can be mapped");
     }
-    const std::shared_ptr<std::uint8_t[]> data(new std::uint8_t[array.elements]);
+    // It gives huge pages, from which shuffled rows come twice as fast.
+    static const std::unique_ptr<Device> host = cpu_backend().open(0, 1);
+    const std::shared_ptr<std::byte> data = host->allocate(array.elements);
     if (!read_bytes(data.get(), array.elements)) reject_size(array, "less");
     // Reading past the end also makes zlib verify the checksum.
     if (std::uint8_t extra = 0; read_bytes(&extra, 1)) reject_size(array, "more");
-    return {data, data.get()};
+    return {data, reinterpret_cast<const std::uint8_t*>(data.get())};
   }
 
   fs::path path_;

@@ -2,7 +2,17 @@
 
 import typer
 
-from gemmate.cli.bench import allreduce, everything, gemm, loader, model, pipeline, scaling, study
+from gemmate.cli.bench import (
+    allreduce,
+    everything,
+    gemm,
+    loader,
+    model,
+    pipeline,
+    scaling,
+    study,
+    sync,
+)
 
 app = typer.Typer(help="Time gemmate beside its peers.", rich_markup_mode=None)
 app.command("all")(everything.everything)
@@ -11,5 +21,6 @@ app.command()(scaling.scaling)
 app.command()(allreduce.allreduce)
 app.command()(loader.loader)
 app.command()(model.model)
+app.command()(sync.sync)
 app.command()(pipeline.pipeline)
 app.command()(study.study)

@@ -47,6 +47,7 @@ def everything(
     data: flags.Data = "fashion-mnist",
     device: options.Device = "auto",
     threads: options.Threads = "0",
+    route: options.Route = "auto",
     compile: flags.Compile = None,
     seconds: flags.Seconds = None,
     quick: flags.Quick = False,

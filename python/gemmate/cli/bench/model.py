@@ -47,6 +47,7 @@ def model(
     threads: options.Threads = "0",
     kernel: options.Kernel = "auto",
     balance: options.Balance = "even",
+    route: options.Route = "auto",
     data_location: flags.DataLocation = "device",
     compile: flags.Compile = None,
     seconds: flags.Seconds = None,

@@ -6,7 +6,7 @@ from functools import partial
 
 from gemmate import _core, results
 from gemmate.cli.bench.peer import Peer, Skipped
-from gemmate.cli.bench.stage import Entry, peer_entry, timing
+from gemmate.cli.bench.stage import Entry, peer_entry, timing, verdict
 from gemmate.cli.run import Run
 
 _TYPES = {"f64": "float64", "f32": "float32", "tf32": "float32"}
@@ -19,6 +19,14 @@ def _time(numpy: Peer, case: _core.GemmBenchCase, samples: int) -> Entry:
     shape, dtype = [case.m, case.n, case.k], _TYPES[case.precision]
     entry = timing(numpy("time", shape=shape, layout=case.layout, dtype=dtype, samples=samples))
     return {**entry, "gflops": 2e-9 * case.m * case.n * case.k / entry["median_s"]}
+
+
+def _outcome(case: _core.GemmBenchCase, peer: Entry) -> str:
+    if peer["skipped"]:
+        return f"skipped: {peer['skipped']}"
+    ours = max((one for one in case.kernels if not one.peer), key=lambda one: one.gflops)
+    rate = peer["gflops"]
+    return f"{rate / 1e3:.4g} TFLOP/s; {ours.name} is {verdict(ours.gflops / rate)}"
 
 
 def add_numpy(run: Run, threads: int, samples: int) -> None:
@@ -34,5 +42,4 @@ def add_numpy(run: Run, threads: int, samples: int) -> None:
         for case, entry in zip(cases, run.result["cases"], strict=True):
             peer = peer_entry("NumPy (CPU)", partial(_time, numpy, case, samples))
             entry["kernels"].append({**dict.fromkeys(entry["kernels"][0]), **peer, "peer": True})
-            outcome = peer["skipped"] or f"{peer['gflops'] / 1e3:.4g} TFLOP/s"
-            run.say(f"{peer['name']}, {case.name}: {'skipped: ' * bool(peer['skipped'])}{outcome}")
+            run.say(f"{case.name}, {peer['name']}: {_outcome(case, peer)}")

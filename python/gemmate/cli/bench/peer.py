@@ -114,7 +114,7 @@ class PyTorch(Peer):
         self.backend = _backend(ranks) if len(ranks) > 1 else None
         python = os.environ.get(PYTHON_VARIABLE) or (find_spec("torch") and sys.executable)
         if python:
-            self.start(python)
+            self.start(python, {"THP_MEM_ALLOC_ENABLE": "1"})  # huge pages, as gemmate has
         else:
             self.obstacle = f"no PyTorch; install it, or set {PYTHON_VARIABLE} to a Python with it"
         mine = ranks[run.job.rank]

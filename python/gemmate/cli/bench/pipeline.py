@@ -108,6 +108,7 @@ def pipeline(
     threads: options.Threads = "0",
     kernel: options.Kernel = "auto",
     balance: options.Balance = "even",
+    route: options.Route = "auto",
     data_location: flags.DataLocation = "device",
     compile: flags.Compile = None,
     seconds: flags.Seconds = None,

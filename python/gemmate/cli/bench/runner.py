@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from typing import Any
 
 from typer import Context
@@ -21,16 +21,16 @@ from gemmate.launch.workload import THIS_PROGRAM
 
 # Those on several ranks come last, since a rank that dies ends the job.
 _ONE_RANK = ("gemm", "loader", "model", "study")
-STAGES = (*_ONE_RANK, "pipeline", "scaling")
+STAGES = (*_ONE_RANK, "pipeline", "scaling", "sync", "allreduce")
 _NEED_RANKS = ("sync", "allreduce")
 
-_PASSED_ON = ("workload", "precision", "data", "device", "threads", "contend", "timeout")
+_PASSED_ON = ("workload", "precision", "data", "device", "threads", "route", "contend", "timeout")
 _LAUNCHER_VARIABLES = ("OMPI_COMM_WORLD_", "MV2_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_STEP_NUM_")
 _POLL_S = 0.5
 
 
 def _own_words(name: str, stage: Stage) -> list[str]:
-    """What makes a command that has no --quick short."""
+    """For the commands that have no --quick."""
     if name == "gemm":
         sides = (
             [256 << step for step in range(5)] if stage.mine.device != "cpu" else [64, 256, 1024]
@@ -41,7 +41,7 @@ def _own_words(name: str, stage: Stage) -> list[str]:
         alone = ["--ranks=1"] if local.under_launcher() and stage.run.job.size == 1 else []
         return [*alone, *(["--shape=1024,1024,1024", "--samples=3"] if stage.quick else [])]
     if name == "allreduce":
-        return []
+        return ["-b", "8", "-f", "8", "-e", "16M" if stage.quick else "128M"]
     return []
 
 
@@ -108,7 +108,8 @@ class Runner:
 
     def _on_these_ranks(self, name: str, words: list[str]) -> int:
         try:
-            self._commands[name].main(words, f"gemmate bench {name}", standalone_mode=False)
+            with redirect_stdout(sys.stderr):
+                self._commands[name].main(words, f"gemmate bench {name}", standalone_mode=False)
         except SystemExit as ended:
             return int(ended.code or 0)
         return 0

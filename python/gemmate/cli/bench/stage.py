@@ -54,7 +54,7 @@ def time_cells(entry: Entry) -> list[str]:
     return [f"{entry['median_s'] * 1e6:,.1f}", f"{(high - low) / 2 / entry['median_s']:.1%}"]
 
 
-def _verdict(ratio: float) -> str:
+def verdict(ratio: float) -> str:
     return f"{ratio:.2f}x faster" if ratio >= 1 else f"{1 / ratio:.2f}x SLOWER"
 
 
@@ -117,9 +117,9 @@ class Stage:
             self._workloads = workloads and choices("--workload", workloads, settings.WORKLOADS)
             known = _core.Precision.__members__
             self._precisions = choices("--precision", flags.get("precision", "f32"), known)
-            threads = str(flags["threads"])
+            kernel, route = flags.get("kernel", "auto"), flags.get("route", "auto")
             self.placement = options.placement(
-                flags["device"], threads, flags.get("kernel", "auto")
+                flags["device"], str(flags["threads"]), kernel, route
             )
             self._balance = _core.Balance.parse(flags.get("balance", "even"))
         self.ranks = _core.describe_ranks(run.job, self.placement)
@@ -173,10 +173,10 @@ class Stage:
         self.run.result["cases"].append(case)
         more = more or {}
         rows = [
-            [name, *time_cells(entry), *(cell(entry) for cell in more.values()), verdict]
-            for name, entry, verdict in (
+            [name, *time_cells(entry), *(cell(entry) for cell in more.values()), outcome]
+            for name, entry, outcome in (
                 ("gemmate", case, ""),
-                *((peer["name"], peer, _verdict(peer["ratio"])) for peer in ran),
+                *((peer["name"], peer, verdict(peer["ratio"])) for peer in ran),
             )
         ]
         lines = [summary.table((case["name"], f"us a {unit}", "spread", *more, "gemmate is"), rows)]

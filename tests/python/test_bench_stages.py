@@ -1,0 +1,151 @@
+"""The stages beside PyTorch, and `bench all`. No test judges a speed."""
+
+import json
+import os
+import statistics
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from support import read_result
+
+# Answers like PyTorch's process, with losses that are wrong and loaders that fail.
+WRONG_PYTORCH = """#!{python}
+import json, sys
+for line in sys.stdin:
+    method = json.loads(line)[0]
+    if method == "time_indexing":
+        sys.exit(1)
+    answers = {{"prepare": {{"value": [9, 9, 9]}}, "time_data_loader": {{"error": "no room"}}}}
+    print(json.dumps(answers.get(method, {{"value": None}})), flush=True)
+"""
+
+
+@pytest.fixture
+def bench(gemmate, digits):
+    def run(command, *flags, torch="/nonexistent", **options):
+        short = ("--quick", "--seconds", 0.005, "--workload", "small", "--data", digits)
+        environment = {"GEMMATE_TORCH_PYTHON": torch}
+        alone = ("--device", "cpu", "--threads", 1)
+        return gemmate("bench", command, *short, *alone, *flags, env=environment, **options)
+
+    return run
+
+
+@pytest.fixture
+def torch_python():
+    python = os.environ.get("GEMMATE_TORCH_PYTHON") or (find_spec("torch") and sys.executable)
+    return python or pytest.skip("no PyTorch")
+
+
+def peers_of(case):
+    return {peer["name"]: peer for peer in case["peers"]}
+
+
+def check_timings(case, *names):
+    for side in (case, *(peers_of(case)[name] for name in names)):
+        assert not side.get("skipped")
+        assert side["median_s"] == statistics.median(side["samples_s"]) > 0
+    best = min(peers_of(case)[name]["median_s"] for name in names)
+    assert case["ratio"] == pytest.approx(best / case["median_s"])
+
+
+def test_a_missing_peer_is_skipped_with_the_reason(bench):
+    done = bench("model", "--precision", "f32,f64").ok()
+    assert [case["name"] for case in done.result["cases"]] == ["small f32", "small f64"]
+    case = done.result["cases"][0]
+    assert (case["widths"], case["batch"], case["ratio"]) == ([36, 128, 64, 4], 128, None)
+    assert case["median_s"] == statistics.median(case["samples_s"]) > 0
+    assert "cannot start /nonexistent" in peers_of(case)["PyTorch eager"]["skipped"]
+    assert "PyTorch eager skipped: cannot start" in done.stderr
+
+
+def test_a_wrong_result_fails_its_stage_and_no_other(bench, tmp_path):
+    fake = tmp_path / "python"
+    fake.write_text(WRONG_PYTORCH.format(python=sys.executable))
+    fake.chmod(0o755)
+    done = bench("all", "--stages", "model,loader,sync", "--json", torch=fake, ranks=1)
+    assert done.status == 1
+    assert json.loads(done.stdout) == done.result
+    loader, model, sync = done.result["stages"]
+    assert (loader["status"], model["status"], sync["status"]) == ("ok", "failed", "skipped")
+    assert "the loss of step 1" in model["error"]
+    assert read_result(done.folder / "model")["cases"] == []
+    assert "two or more ranks" in sync["skipped"]
+
+    plain, shifted = read_result(done.folder / "loader")["cases"]
+    assert (plain["shift"], shifted["shift"]) == (0, 2)
+    assert peers_of(plain)["DataLoader"]["skipped"] == "no room"
+    assert "process ended" in peers_of(plain)["tensor indexing"]["skipped"]
+    summary = (done.folder / "report" / "summary.md").read_text()
+    assert plain["name"] in summary
+    assert "the loss of step 1" in summary
+
+
+def test_under_mpirun_ddp_runs_on_the_same_ranks(bench, torch_python):
+    done = bench("all", "--stages", "loader,pipeline,sync", torch=torch_python, ranks=2).ok()
+    assert [path.name for path in done.folder.parent.iterdir()] == [done.folder.name]
+    loader, pipeline, sync = (
+        read_result(done.folder / stage["folder"]) for stage in done.result["stages"]
+    )
+    assert [len(result["ranks"]) for result in (loader, pipeline, sync)] == [1, 2, 2]
+    for case in loader["cases"]:
+        check_timings(case, "DataLoader", "tensor indexing", "tensor indexing, then scaling")
+    check_timings(sync["cases"][0], "DDP Gloo", "Gloo all_reduce")
+
+    (case,) = pipeline["cases"]
+    check_timings(case, "DDP Gloo eager")
+    ddp = peers_of(case)["DDP Gloo eager"]
+    assert ddp["first_losses"] == pytest.approx(case["first_losses"], rel=1e-5)
+    for side in (case, ddp):
+        history = side["accuracy_history"]
+        assert len(history) == 3
+        assert history[-1]["accuracy"] > 0.9
+        reached = [point for point in history if point["accuracy"] >= case["target_accuracy"]]
+        assert side["time_to_accuracy_s"] == reached[0]["seconds"]
+        assert side["peak_memory_bytes"] > 10**7
+    assert {"index.html", "stages.png", "sync.csv"} <= {
+        path.name for path in (done.folder / "report").iterdir()
+    }
+
+
+def test_the_study_trains_with_each_kernel(bench):
+    cases = bench("study", "--kernel", "auto,tiled").ok().result["cases"]
+    assert [(case["kernel"], case["data"]) for case in cases] == [
+        ("auto", "resident"),
+        ("tiled", "resident"),
+    ]
+    assert all(case["median_s"] > 0 for case in cases)
+
+
+def test_on_a_gpu_the_study_also_copies_the_data(bench, cuda):
+    cases = bench("study", "--kernel", "auto", "--device", "cuda").ok().result["cases"]
+    assert [(case["device"], case["data"]) for case in cases] == [
+        ("cuda:0", "resident"),
+        ("cuda:0", "copied"),
+        ("cpu", "resident"),
+    ]
+    assert cases[1]["transfer_s"] > 0
+
+
+def test_numpy_joins_the_ladder(gemmate):
+    flags = ("--shape", "33,20,50", "--layout", "tn", "--precision", "f64,bf16", "--samples", 2)
+    done = gemmate("bench", "gemm", "--numpy", "--kernel", "auto", "--device", "cpu", *flags).ok()
+    timed, skipped = (case["kernels"][-1] for case in done.result["cases"])
+    assert (timed["name"], timed["peer"]) == ("NumPy (CPU)", True)
+    assert timed["gflops"] == pytest.approx(2e-9 * 33 * 20 * 50 / timed["median_s"])
+    assert "bf16" in skipped["skipped"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (("all", "--stages", "lader"), "--stages takes any of gemm"),
+        (("all", "--workload", "huge"), "--workload takes any of small"),
+        (("model", "--data", __file__), "IDX folder or .npz"),
+        (("loader", "--shift", "6"), "between 0 and 5"),
+    ],
+)
+def test_bad_arguments_are_named(bench, words, cause):
+    bench(*words).rejected(cause)
