@@ -67,6 +67,7 @@ def test_a_wrong_result_fails_its_stage_and_no_other(bench, tmp_path):
     fake.chmod(0o755)
     done = bench("all", "--stages", "model,loader,sync", "--json", torch=fake, ranks=1)
     assert done.status == 1
+    assert "gemmate: error: model failed" in done.stderr
     assert json.loads(done.stdout) == done.result
     loader, model, sync = done.result["stages"]
     assert (loader["status"], model["status"], sync["status"]) == ("ok", "failed", "skipped")
@@ -143,7 +144,7 @@ def test_numpy_joins_the_ladder(gemmate):
     [
         (("all", "--stages", "lader"), "--stages takes any of gemm"),
         (("all", "--workload", "huge"), "--workload takes any of small"),
-        (("model", "--data", __file__), "IDX folder or .npz"),
+        (("model", "--data", __file__), "IDX files or NumPy arrays"),
         (("loader", "--shift", "6"), "between 0 and 5"),
     ],
 )

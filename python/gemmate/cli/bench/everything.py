@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Context, Option
 
-from gemmate import _core
-from gemmate.cli import options, summary
+from gemmate.cli import failure, options, summary
 from gemmate.cli.bench import flags
 from gemmate.cli.bench.runner import STAGES, Runner
 from gemmate.cli.bench.stage import Entry, Stage, choices
@@ -30,8 +29,8 @@ def _conclude(run: Run, entries: list[Entry]) -> None:
     ]
     run.say(summary.table(("stage", "seconds", "status", ""), rows))
     run.say(f"The report is {run.folder / 'report' / 'index.html'}")
-    if failed:
-        raise _core.RunError(error)
+    if failed and run.leads:
+        failure.announce(error)
 
 
 def everything(

@@ -14,7 +14,11 @@ Workloads = Annotated[
 OneDevice = Annotated[str, Option(metavar="NAME", help="auto, cpu, cuda[:N] or hip[:N].")]
 Precisions = Annotated[str, Option(metavar="LIST", help="Any of f64, f32, tf32, bf16 and f16.")]
 Data = Annotated[
-    str, Option(metavar="NAME|PATH", help="mnist, fashion-mnist, an IDX folder or .npz.")
+    str,
+    Option(
+        metavar="NAME|PATH",
+        help="mnist, fashion-mnist, or IDX files or NumPy arrays, as for train.",
+    ),
 ]
 DataLocation = Annotated[Literal["device", "host"], Option(help="Where a GPU's samples are kept.")]
 Seconds = Annotated[

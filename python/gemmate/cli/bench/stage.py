@@ -30,8 +30,8 @@ def load_data(name: str, say: Callable[[str], None]) -> _core.Dataset:
     from gemmate.data import npz, source
 
     path = source.locate(name, say)
-    if not path.is_dir() and path.suffix.lower() not in npz.SUFFIXES:
-        raise InputError(f"the benchmarks take an IDX folder or .npz, which {path} is not")
+    if not path.is_dir() and not npz.holds_arrays(path):
+        raise InputError(f"the benchmarks take IDX files or NumPy arrays, which {path} is not")
     return source.load({**settings.DEFAULTS, "data": name, "task": "classification"}, say)[0]
 
 
