@@ -66,6 +66,7 @@ if __name__ == "__main__":
     parser.add_argument("--kernel", default="naive")
     parser.add_argument("--level", default="high")
     parser.add_argument("--seconds", type=float, default=2, help="of each of the three stretches")
+    parser.add_argument("--out", help="keeps the run's folder")
     arguments, further = parser.parse_known_args()
     work = {
         "train": ["--workload", "medium", "--batch", "8192", "--steps", "1000000"],
@@ -74,4 +75,4 @@ if __name__ == "__main__":
     places = ["--device", "cuda,cpu", "--kernel", f"{arguments.kernel},auto"]
     with tempfile.TemporaryDirectory() as scratch:
         words = [arguments.workload, *work, *places, *further]
-        follow(words, Path(scratch), arguments.level, arguments.seconds)
+        follow(words, Path(arguments.out or scratch), arguments.level, arguments.seconds)

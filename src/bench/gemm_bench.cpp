@@ -5,6 +5,7 @@
 #include "bench/ceilings.h"
 #include "bench/sampled_reference.h"
 #include "core/host.h"
+#include "core/span.h"
 #include "core/text.h"
 #include "device/planning.h"
 #include "device/registry.h"
@@ -131,6 +132,7 @@ class Contest {
 
   /// Judged from a corner of the product.
   bool too_slow(const std::string& kernel) {
+    const Span span("calibrate");
     const std::int64_t side = device_.info().is_cpu() ? 256 : 1024;
     const std::int64_t m = std::min(op().c.rows, side);
     const std::int64_t n = std::min(op().c.cols, side);
@@ -147,6 +149,7 @@ class Contest {
   }
 
   void check_results() {
+    const Span span("check results");
     const SampledReference reference(device_, watch_.stream(), op(), 64);
     for (std::size_t i = 0; i < runs_.size(); ++i) {
       watch_.stream().fill_bytes(op().c.data, 0xFF, bytes_of(op().c));
@@ -162,6 +165,7 @@ class Contest {
   }
 
   void time_resident(const GemmBenchOptions& options) {
+    const Span span("time kernels");
     const int threads = options.threads > 0 ? options.threads : default_thread_count();
     const PeakRun peak = fma_peak_run(device_, threads, op().precision);
     std::vector<std::function<void()>> runs = runs_;
@@ -182,6 +186,7 @@ class Contest {
   }
 
   void time_with_transfers() {
+    const Span span("time with transfers");
     Stream& stream = watch_.stream();
     const auto on_host = [&](ConstMatrixView matrix) {
       Buffer copy = device_.allocate_pinned(bytes_of(matrix));

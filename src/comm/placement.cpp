@@ -6,6 +6,7 @@
 #include "comm/host_sharing.h"
 #include "comm/packing.h"
 #include "core/host.h"
+#include "core/span.h"
 #include "core/text.h"
 #include "device/planning.h"
 #include "device/registry.h"
@@ -84,6 +85,7 @@ Place choose_place(Communicator& comm, const Placement& placement) {
 }
 
 Seat take_seat(Communicator& comm, const Placement& placement, Precision precision) {
+  const Span span("open the device");
   Seat seat{choose_place(comm, placement)};
   comm.together([&] {
     seat.device = open_device(seat.info, seat.threads);

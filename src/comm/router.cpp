@@ -1,11 +1,13 @@
 #include "comm/router.h"
 
+#include <array>
 #include <bit>
 #include <numeric>
 
 #include "comm/ccl_carrier.h"
 #include "comm/pipeline.h"
 #include "core/clock.h"
+#include "core/span.h"
 
 namespace gemmate {
 
@@ -78,6 +80,7 @@ Route Router::choose(const Collective& call, Route wanted) {
 
 // Trials run in place on zeros of our own, since the caller's buffers may not be ready.
 void Router::measure(RouteChooser& chooser, Collective call) {
+  const Span span("choose a route");
   constexpr std::int64_t most_bytes = 64 << 20;  // by then, each route has reached its full speed
   call.count = std::min(call.count, most_bytes * call.count / whole_bytes(call, group_.size()));
   const std::int64_t bytes = whole_bytes(call, group_.size()) + Collective::padding_bytes;
@@ -129,6 +132,8 @@ void Router::finish() {
 }
 
 Route Router::run(const Collective& call, Route wanted, Event* ready) {
+  constexpr std::array names = {"all-reduce", "reduce-scatter", "all-gather", "broadcast"};
+  const Span span(names.at(static_cast<int>(call.kind)));
   const Route route = choose(call, wanted);
   start(call, route, ready);
   finish();

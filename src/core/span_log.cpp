@@ -28,7 +28,6 @@ struct SharedTrack {
 struct Log {
   std::mutex mutex;
   std::atomic<int> number = 0;  // of the profile, so that threads notice a new one
-  int threads = 0;
   RangeMarker marker;
   std::map<std::string, std::shared_ptr<SharedTrack>> tracks;
 
@@ -36,6 +35,14 @@ struct Log {
     std::shared_ptr<SharedTrack>& found = tracks[name];
     if (found == nullptr) found = std::make_shared<SharedTrack>();
     return found;
+  }
+
+  /// A thread that has ended leaves its track to the next.
+  std::string free_track_name() {
+    for (int index = 1;; ++index) {
+      std::string name = concat("thread ", index);
+      if (!tracks.contains(name) || tracks[name].use_count() == 1) return name;
+    }
   }
 } span_log;
 
@@ -70,7 +77,7 @@ void Span::open(const char* name) {
   ThreadState& thread = this_thread;
   if (thread.log_number != span_log.number) {
     const std::lock_guard lock(span_log.mutex);
-    thread.join(concat("thread ", ++span_log.threads));
+    thread.join(span_log.free_track_name());
   }
   if (thread.marker.push != nullptr) thread.marker.push(name);
   thread.open.push_back({name, thread.log_number, thread.marker.pop, now_seconds()});
@@ -91,7 +98,6 @@ void start_span_log(RangeMarker marker) {
   const std::lock_guard lock(span_log.mutex);
   if (Span::wanted) throw InputError("this process is being profiled already");
   span_log.tracks.clear();
-  span_log.threads = 0;
   span_log.marker = marker;
   ++span_log.number;
   this_thread.join("main");

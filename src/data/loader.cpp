@@ -8,6 +8,7 @@
 #include "backends/cpu/team.h"
 #include "core/numbers.h"
 #include "core/random.h"
+#include "core/span.h"
 #include "core/text.h"
 #include "core/views.h"
 #include "data/paging.h"
@@ -151,11 +152,15 @@ void Loader::gather_features(std::span<const std::int64_t> rows, std::byte* to) 
 }
 
 Delivery Loader::load(std::span<const std::int64_t> rows, std::span<const StepScalars> scalars) {
+  const Span span("load");
   Delivery delivery{.slot = next_slot_, .target_bytes = target_bytes_, .gather = gather_};
   if (paged_) request_rows(samples_.features, rows);
   const Slot& slot = slots_[next_slot_];
   next_slot_ = (next_slot_ + 1) % slots;
-  slot.released->wait();
+  if (!slot.released->reached()) {
+    const Span waiting("wait for the device");
+    slot.released->wait();
+  }
 
   const auto count = static_cast<std::int64_t>(rows.size());
   const Offsets at = offsets(count);

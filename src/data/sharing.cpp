@@ -8,6 +8,7 @@
 #include "core/hash.h"
 #include "core/host.h"
 #include "core/numbers.h"
+#include "core/span.h"
 #include "core/text.h"
 #include "gemmate/error.h"
 
@@ -135,6 +136,7 @@ void check_features(ConstMatrixView features, const char* name) {
 }
 
 Dataset share_dataset(Communicator& comm, const Dataset& mine) {
+  const Span span("share the data");
   const bool lacking = mine.train.size() == 0;
   comm.together([&] {
     if (lacking && comm.rank() == 0) throw InputError("there are no training samples");

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "core/clock.h"
+#include "core/span.h"
 #include "matmul/whole_inputs.h"
 
 namespace gemmate::mm {
@@ -181,6 +182,7 @@ bool Engine::claim_output(Rect task) {
 
 void Engine::upload(Step& next) {
   if (next.panels[0].missing.empty() && next.panels[1].missing.empty()) return;
+  const Span span("copy inputs");
   // Steps that are still under way may be reading what this one overwrites.
   for (std::int64_t earlier = retired_; earlier < launched_; ++earlier) {
     if ((step(earlier).panel - next.panel) % std::ssize(slots_) == 0) {
@@ -201,6 +203,7 @@ bool Engine::launch() {
   if (launched_ == issued_ || next.fetches > 0) return false;
   if (next.panel == 0 && !claim_output(next.task)) return false;
   upload(next);
+  const Span span(track_.enqueueing("multiply"));
   next.plan = bench_.plan(next.panels[0].view, next.panels[1].view, output_, next.panel > 0);
   next.writes_in_place = output_in_place_;
   if (kernel_.empty()) kernel_ = next.plan->kernel();
@@ -228,6 +231,7 @@ bool Engine::retire() {
   const double seconds = oldest.ended->seconds_since(*oldest.begun);
   const std::uint64_t multiplied =
       oldest.task.area() * std::max<std::int64_t>(oldest.panels[0].view.cols, 1);
+  track_.add("multiply", *oldest.begun, *oldest.ended);
   compute_s_ += seconds;
   recent_s_ *= std::exp(-seconds / memory_s);
   status_.flops =
@@ -246,6 +250,7 @@ bool Engine::deliver() {
   for (int index = 0; index < Tiling::results; ++index) {
     Result& result = results_.at(index);
     if (!result.downloading || !result.downloaded->reached()) continue;
+    const Span span("store results");
     const MatrixView block = bench_.result_on_host(index, result.task);
     post_transfers(Operand::c, result.task, block, result.sends);
     for (const Piece& piece : bench_.layouts[Operand::c].cut(result.task)) {

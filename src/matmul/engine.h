@@ -4,6 +4,7 @@
 #include <deque>
 #include <string>
 
+#include "device/device_track.h"
 #include "matmul/mailbox.h"
 #include "matmul/workbench.h"
 
@@ -92,6 +93,7 @@ class Engine {
   MatrixView output_;  ///< of the task whose steps are being launched
   bool output_in_place_ = false;
 
+  DeviceTrack track_{bench_.device};
   Status status_;
   std::uint64_t given_ = 0;
   double reported_at_ = 0;

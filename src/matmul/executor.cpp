@@ -3,6 +3,7 @@
 #include <future>
 
 #include "core/clock.h"
+#include "core/span.h"
 #include "matmul/courier.h"
 
 namespace gemmate::mm {
@@ -175,6 +176,7 @@ class Switchboard {
 void execute(Communicator& comm, Workbench& bench, Engine& engine, Mailbox& mailbox,
              Coordinator* coordinator, double planned_s,
              const std::function<void(double)>& on_progress) {
+  const Span span("serve the ranks");
   const bool serves =
       on_any_rank(comm, bench.layouts.needs_messages()) && bench.layouts.holds_any(comm.rank());
   Switchboard switchboard(comm, bench, mailbox, coordinator, planned_s, serves);

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "core/random.h"
+#include "core/span.h"
 #include "core/views.h"
 #include "matmul/courier.h"
 #include "matmul/executor.h"
@@ -150,6 +151,7 @@ double norm_of(const Sums& sums) {
 
 Residual measure_residual(Communicator& comm, const Layouts& layouts, Precision precision,
                           std::uint64_t seed, int threads) {
+  const Span span("check");
   const Layout& c = layouts[Operand::c];
   const std::int64_t k = layouts[Operand::a].cols;
   Residual residual{.limit = limit_of(k, precision, c.type)};

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "core/clock.h"
+#include "core/span.h"
 #include "matmul/courier.h"
 #include "matmul/executor.h"
 
@@ -93,6 +94,7 @@ Link measure_link(Communicator& comm, const Seat& seat, const Workbench& bench) 
 
 std::vector<RankModel> survey_ranks(Communicator& comm, const Seat& seat, Workbench& bench,
                                     const MatmulOptions& options) {
+  const Span span("calibrate");
   const Link link = measure_link(comm, seat, bench);
   RankModel mine{.latency_s = (comm.rank() == 0 ? 0 : coordination_s) + 4 * link.round_trip_s,
                  .on_hub = link.bytes_a_second > 0 && bench.layouts.owners().size() == 1,

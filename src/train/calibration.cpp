@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/clock.h"
+#include "core/span.h"
 
 namespace gemmate {
 namespace {
@@ -76,6 +77,7 @@ double mean_probe_s(Stepper& stepper, std::int64_t rows) {
 
 Calibration calibrate(const Wiring& wiring, Engine& engine, Network& network, Stepper& stepper,
                       std::int64_t step_rows) {
+  const Span span("calibrate");
   Communicator& comm = wiring.comm;
   Calibration result;
   result.estimates = comm.all_gather(time_steps(stepper, step_rows, result.probe_rows));

@@ -6,6 +6,7 @@
 #include "balance/shares.h"
 #include "comm/packing.h"
 #include "core/clock.h"
+#include "core/span.h"
 #include "core/text.h"
 
 namespace gemmate {
@@ -36,6 +37,7 @@ Coordinator::Coordinator(Communicator& comm, const Timetable& timetable, History
 int Coordinator::leader() const { return ranks_with_rows(directive_.split).front(); }
 
 void Coordinator::meet(const Status& mine) {
+  const Span span("balance");
   const int old_leader = leader();
   Directive next;
   if (comm_.rank() == old_leader) {

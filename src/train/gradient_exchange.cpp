@@ -4,6 +4,7 @@
 #include <atomic>
 #include <future>
 
+#include "core/span.h"
 #include "device/combine.h"
 
 namespace gemmate {
@@ -99,6 +100,7 @@ void GradientExchange::run_beside_poller(std::span<const Program> segments) {
 }
 
 void GradientExchange::start_sums(std::size_t lanes) {
+  const Span span("sum gradients");
   for (; started_ < lanes; ++started_) {
     const Lane& lane = lanes_[started_];
     router_.start(lane.sum, lane.route, lane.computed.get());
@@ -107,6 +109,7 @@ void GradientExchange::start_sums(std::size_t lanes) {
 }
 
 void GradientExchange::finish() {
+  const Span span("sum gradients");
   start_sums(lanes_.size());
   router_.finish();
   if (!narrowed_) return;

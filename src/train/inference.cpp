@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "core/span.h"
 #include "core/text.h"
 #include "data/sharing.h"
 #include "device/planning.h"
@@ -47,6 +48,7 @@ void run_passes(Engine& engine, const Network& network, const Samples& samples,
 
 Score evaluate(Engine& engine, const Network& network, const Samples& samples,
                const Scaling& scaling, std::int64_t first, std::int64_t count, int threads) {
+  const Span span("test");
   Score score;
   if (count == 0) return score;
   const Buffer on_device = engine.device.allocate(sizeof(LossTotals));

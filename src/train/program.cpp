@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/span.h"
 #include "device/planning.h"
 
 namespace gemmate {
@@ -21,6 +22,7 @@ void Program::add(WholeStepPlan& plan, const StepBatches& batches) {
 }
 
 void Program::record() {
+  const Span span("record");
   if (workspace_bytes_ > engine_.workspace_bytes) {
     // Headroom, or slowly growing shares would each keep a workspace of their own.
     engine_.workspace_bytes = workspace_bytes_ + workspace_bytes_ / 4;

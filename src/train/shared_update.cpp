@@ -6,6 +6,7 @@
 
 #include "balance/shares.h"
 #include "comm/ordered_sum.h"
+#include "core/span.h"
 
 namespace gemmate {
 namespace {
@@ -38,6 +39,7 @@ SharedUpdate::SharedUpdate(const Wiring& wiring, Engine& engine, Replica& replic
 }
 
 void SharedUpdate::meet() {
+  const Span span("wait for ranks");
   Communicator& comm = wiring_.comm;
   std::atomic_thread_fence(std::memory_order_release);
   messages_.clear();

@@ -194,7 +194,10 @@ const std::vector<Program>& Stepper::programs_for(const Burst& burst) {
 
 void Stepper::harvest(Outcome& outcome, std::int64_t first_step, Work& work) {
   if (outcome.steps.empty()) return;
+  const Span span("wait for the device");
   outcome.copied->wait();
+  track_.add("compute", *outcome.marks[0], *outcome.marks[1]);
+  if (outcome.updated_apart) track_.add("update", *outcome.marks[2], *outcome.marks[3]);
   const auto* totals = reinterpret_cast<const LossTotals*>(outcome.totals_on_host.get());
   for (const std::int64_t step : outcome.steps) work.loss_sums[step - first_step] += totals++->loss;
   work.compute_s += outcome.marks[1]->seconds_since(*outcome.marks[0]);
@@ -203,6 +206,7 @@ void Stepper::harvest(Outcome& outcome, std::int64_t first_step, Work& work) {
 }
 
 void Stepper::update_with_group(const Burst& burst, const Program& whole_update, Outcome& outcome) {
+  const Span span(track_.enqueueing("update"));
   exchange_ ? exchange_->finish() : shared_update_->meet();
   engine_.stream->mark(*outcome.marks[2]);
   exchange_ ? whole_update.run() : shared_update_->update(burst.delivery.scalars);
@@ -221,6 +225,7 @@ Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double mo
   int slot = 0;
   for (std::size_t i = 1; next; ++i) {
     const Burst burst = std::move(*next);
+    const Span span(track_.enqueueing("compute"));
     const bool ends_step = burst.passes.back().shape.last;
     const bool whole = runs_whole(burst.passes.front().shape);
     const std::span<const Program> programs =

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "data/sample_order.h"
+#include "device/device_track.h"
 #include "train/gradient_exchange.h"
 #include "train/replica.h"
 #include "train/settings.h"
@@ -96,6 +97,7 @@ class Stepper {
   std::optional<GradientExchange> exchange_;
   std::optional<SharedUpdate> shared_update_;
   std::map<std::pair<int, std::vector<PassShape>>, std::vector<Program>> programs_;
+  DeviceTrack track_{engine_.device};
   std::vector<std::int64_t> burst_rows_;
   std::vector<StepScalars> burst_scalars_;
 };

@@ -6,6 +6,7 @@
 #include "balance/shares.h"
 #include "core/clock.h"
 #include "core/hash.h"
+#include "core/span.h"
 #include "core/text.h"
 #include "data/sharing.h"
 #include "gemmate/error.h"
@@ -62,6 +63,7 @@ class Trainer {
  private:
   // Says whether rank 0 has a state to start from.
   bool prepare(const TrainState* start) {
+    const Span span("prepare");
     const bool resuming = comm_.all_gather<char>(start != nullptr ? 1 : 0).front() != 0;
     MemoryPlan memory;
     comm_.together([&] {
@@ -156,11 +158,20 @@ class Trainer {
     account(active ? std::optional(status.work.compute_s) : std::nullopt, next.orders);
     refresh_stale_ranks(last, next, leader);
     if (comm_.rank() != 0) return;
-    if (hooks_.progress) hooks_.progress(history.progress());
-    if (next.orders.checkpoint && hooks_.checkpoint) hooks_.checkpoint(save(history));
+    if (hooks_.progress) {
+      const Span span("show progress");
+      hooks_.progress(history.progress());
+    }
+    if (next.orders.checkpoint) checkpoint(history);
+  }
+
+  void checkpoint(const History& history) {
+    const Span span("checkpoint");
+    if (hooks_.checkpoint) hooks_.checkpoint(save(history));
   }
 
   Work probe() {
+    const Span span("probe");
     const double start = now_seconds();
     Work work{.rows = probe_rows_, .compute_s = mean_probe_s(*stepper_, probe_rows_)};
     // A parked rank may share its memory, cores or GPU with working ones, so it mostly rests.
@@ -182,6 +193,7 @@ class Trainer {
   // A parked rank's state is stale, and so are the moments of those that share the leader's update.
   // Such a rank gets the leader's state before it works in a new group, saves or reports.
   void refresh_stale_ranks(const Directive& last, const Directive& next, int leader) {
+    const Span span("send the state");
     const std::vector<int> group = ranks_with_rows(last.split);
     const bool regroups = group != ranks_with_rows(next.split);
     const bool shared = SharedUpdate::serves(wiring_, group);
@@ -225,6 +237,7 @@ class Trainer {
     report_.route = join(routes_taken_, "+");
     result.ranks = gather_reports(comm_, seat_, report_);
     comm_.together([&] {
+      const Span span("checkpoint");
       if (config_.return_state) result.state = save(history);
       for (const RankReport& rank : result.ranks) {
         if (rank.weights_hash == result.ranks.front().weights_hash) continue;

@@ -63,6 +63,8 @@ def _sweep_levels(
     measuring = run.start_measuring(placement)
     run.result["levels"] = []
     for level in levels:
+        if level != levels[0]:
+            sweeps.start_afresh()
         stressors = _core.Stressors(run.job, placement, [level])
         for report in stressors.reports():
             run.say(stressor_line(report))

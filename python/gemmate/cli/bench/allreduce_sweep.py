@@ -78,6 +78,7 @@ class Sweeps:
     ) -> None:
         self._run, self._settings = run, settings
         self._tables = sys.stdout if print_tables else sys.stderr
+        self._placement = placement
         self._bench = _core.AllReduceBench(run.job, placement, settings.most)
         self._pids = run.job.all_gather(str(os.getpid()))
         self._routes: list[str] = []
@@ -93,6 +94,12 @@ class Sweeps:
             else:
                 self._run.result["sweeps"].append({"route": route, "skipped": obstacle})
                 self._run.say(f"Skipped: {obstacle}")
+
+    def start_afresh(self) -> None:
+        """Forgets what `auto` has measured, so that no level depends on the one before."""
+        self._bench.close()
+        del self._bench  # frees its memory first
+        self._bench = _core.AllReduceBench(self._run.job, self._placement, self._settings.most)
 
     def _measure(self, level: str, dtype: str, op: str, size: int, in_place: bool) -> list[Case]:
         settings, ranks = self._settings, self._run.job.size
