@@ -23,11 +23,10 @@ struct Context {
 // Has a context to itself for one call.
 class Lease {
  public:
-  explicit Lease(const GemmOptions& options) {
-    if (take_idle(options)) return;
-    const int threads = options.threads != 0 ? options.threads : default_thread_count();
-    held_.push_back(
-        {options.device, options.threads, {open_device(options.device, threads), threads}});
+  Lease(const std::string& device, int threads) {
+    if (take_idle(device, threads)) return;
+    const int team = threads != 0 ? threads : default_thread_count();
+    held_.push_back({device, threads, {open_device(device, team), team}});
   }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -55,10 +54,10 @@ class Lease {
     return instance;
   }
 
-  bool take_idle(const GemmOptions& options) {
+  bool take_idle(const std::string& device, int threads) {
     const std::lock_guard lock(pool().mutex);
     const auto found = std::ranges::find_if(pool().idle, [&](const Context& context) {
-      return context.threads == options.threads && context.name == options.device;
+      return context.threads == threads && context.name == device;
     });
     if (found == pool().idle.end()) return false;
     held_.splice(held_.begin(), pool().idle, found);
@@ -79,11 +78,19 @@ GemmOp checked_op(ConstMatrixView a, ConstMatrixView b, MatrixView c, const Gemm
   return {a, b, c, precision, {.alpha = options.alpha, .beta = options.beta}};
 }
 
+// A lone call's plan and operands are in the caller's cache. Up to about 80 x 80 x 80, fetching
+// them costs other cores more than they give.
+int threads_for(const GemmOp& op, const GemmOptions& options) {
+  const double elements = static_cast<double>(op.c.rows) * static_cast<double>(op.c.cols);
+  const bool small = elements * static_cast<double>(op.a.cols + 4) < 0x1p19;
+  return small && options.threads == 0 && options.device == "cpu" ? 1 : options.threads;
+}
+
 }  // namespace
 
 void gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const GemmOptions& options) {
   GemmOp op = checked_op(a, b, c, options);
-  Lease lease(options);
+  Lease lease(options.device, threads_for(op, options));
   const bool on_cpu = lease.open().device->info().is_cpu();
 
   // A host copy stands in for an operand of another type, or with strides that DMA cannot follow.
@@ -120,7 +127,7 @@ void enqueue_gemm(ConstMatrixView a, ConstMatrixView b, MatrixView c, const Call
   if (a.type == DType::u8 || b.type == DType::u8) {
     throw InputError("A and B must have floating-point types, not u8");
   }
-  Lease lease(options);
+  Lease lease(options.device, options.threads);
   multiply_in_place(*lease.open().device, op, options.kernel, caller);
 }
 
