@@ -1,13 +1,13 @@
 import json
 import os
 import shutil
-import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
+from gemmate import cmake_prefix
 from support import Gemmate, Training, write_idx_folder
 
 SHARED = Path(os.environ.get("GEMMATE_TEST_DATA", Path(__file__).parents[3] / "shared" / "data"))
@@ -69,11 +69,13 @@ def train(gemmate, digits):
 
 
 @pytest.fixture
-def run_torch():
-    """Runs a script of this folder in a Python that has PyTorch."""
+def run_torch(gemmate, tmp_path):
+    """As `gemmate`, but runs a script in a Python that has PyTorch, and sees this gemmate."""
     python = os.environ.get("GEMMATE_TORCH_PYTHON") or (find_spec("torch") and sys.executable)
     if not python:
         pytest.skip("no PyTorch: install it, or set GEMMATE_TORCH_PYTHON to a Python that has it")
-    return lambda script, *args: subprocess.run(
-        [python, Path(__file__).with_name(script), *args], check=True
-    )
+    # That Python has its own NumPy, so it gets this one package and not all of ours.
+    (tmp_path / "packages").mkdir()
+    (tmp_path / "packages" / "gemmate").symlink_to(cmake_prefix())
+    env = {"PYTHONPATH": tmp_path / "packages", "OMP_NUM_THREADS": 1}
+    return lambda *words, **options: gemmate(program=words, python=python, env=env, **options).ok()

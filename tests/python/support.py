@@ -122,9 +122,17 @@ class Gemmate:
         self._before_launching = before_launching
         self._started = []
 
-    def start(self, *args, ranks=None, each=None, env=None, program=("-m", "gemmate")):
+    def start(
+        self,
+        *args,
+        ranks=None,
+        each=None,
+        env=None,
+        program=("-m", "gemmate"),
+        python=sys.executable,
+    ):
         """`ranks` runs under mpirun. So does `each`, a list of further arguments for each rank."""
-        command = [sys.executable, *program, *args]
+        command = [python, *program, *args]
         if ranks or each:
             self._before_launching()
             parts = [[1, *command, *more] for more in each] if each else [[ranks, *command]]

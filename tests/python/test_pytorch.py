@@ -1,4 +1,7 @@
-"""Twenty steps agree with PyTorch's, from the same weights and batches."""
+"""gemmate beside PyTorch. The checks that import both are in the torch_*.py scripts."""
+
+import socket
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +9,8 @@ import pytest
 from gemmate import _core, model_file, settings
 from support import make_digits
 
+HERE = Path(__file__).parent
+EXAMPLES = HERE.parents[1] / "examples" / "python"
 CASES = [
     "--activation relu --optimizer adamw",
     "--activation gelu --optimizer adamw --schedule cosine --precision f64",
@@ -25,16 +30,28 @@ def twenty_steps(model, config, data, device):
     return _core.train(_core.Job.alone(), _core.load_idx_folder(data), train_config, start)
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_models_load_and_train_alike_in_pytorch(
-    train, run_torch, digits, tmp_path, device, request
-):
-    if device == "cuda":
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
         request.getfixturevalue("cuda")
+    return request.param
+
+
+@pytest.fixture
+def torch_device(device, run_torch):
+    probe = "import torch; print(torch.cuda.is_available())"
+    if device == "cuda" and "True" not in run_torch("-c", probe).stdout:
+        pytest.skip("this PyTorch cannot use the GPU")
+    return device
+
+
+def test_models_load_and_train_alike_in_pytorch(train, run_torch, digits, tmp_path, device):
     files = make_digits()
     np.savez(tmp_path / "digits.npz", **files)
     runs = {case: train("--steps", 1, "--no-shuffle", *case.split()).ok() for case in CASES}
-    run_torch("torch_reference.py", tmp_path / "digits.npz", *(run.folder for run in runs.values()))
+    run_torch(
+        HERE / "torch_reference.py", tmp_path / "digits.npz", *(run.folder for run in runs.values())
+    )
 
     for case, run in runs.items():
         theirs = np.load(run.folder / "torch.npz")
@@ -51,3 +68,38 @@ def test_models_load_and_train_alike_in_pytorch(
         np.testing.assert_allclose(ours.losses, theirs["losses"], **close)
         for name, tensor in model_file.layer_tensors(ours.state.model.layers).items():
             np.testing.assert_allclose(tensor, theirs[name], **close)
+
+
+def test_the_model_file_example_gives_our_predictions(train, gemmate, run_torch, tmp_path):
+    np.save(tmp_path / "x.npy", make_digits()["t10k-images-idx3-ubyte"])
+    folder = train("--steps", 3, "--activation", "gelu").ok().folder
+    gemmate("predict", folder, "x.npy", "-o", "ours.npy", "--device", "cpu").ok()
+    theirs = run_torch(EXAMPLES / "torch_model_file.py", folder, "x.npy").stdout.split()
+    assert list(map(int, theirs)) == np.load(tmp_path / "ours.npy").tolist()
+    assert len(set(theirs)) > 1
+
+
+def test_matmul_on_tensors(run_torch, torch_device):
+    assert "check_mistakes" in run_torch(HERE / "torch_arrays.py", torch_device).stdout
+
+
+def test_the_product_example(run_torch):
+    assert float(run_torch(EXAMPLES / "torch_product.py").stdout.split()[-1]) < 1e-5
+
+
+def test_ddp_under_mpirun(run_torch, torch_device):
+    done = run_torch(HERE / "torch_ranks.py", f"{torch_device},cpu", ranks=2)
+    assert done.stdout.count("check_mistakes") == 2
+
+
+def test_ddp_under_torchrun(run_torch, torch_device):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        where = ("--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1])
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", 2, *where)
+    done = run_torch(*torchrun, HERE / "torch_ranks.py", f"{torch_device},cpu")
+    assert done.stdout.count("check_mistakes") == 2
+
+
+def test_the_ddp_example(run_torch, digits, torch_device):
+    done = run_torch(EXAMPLES / "torch_ddp.py", digits, each=[[torch_device], ["cpu"]])
+    assert float(done.stdout.split()[-1]) < 0.5

@@ -1,0 +1,12 @@
+"""Balancing for any PyTorch model under DistributedDataParallel. See docs/torch.md."""
+
+from importlib.util import find_spec
+
+if find_spec("torch") is None:
+    raise ModuleNotFoundError("gemmate.torch needs PyTorch: pip install torch", name="torch")
+
+from gemmate.torch.balancer import Balancer
+from gemmate.torch.joining import init_process_group
+from gemmate.torch.sampler import BalancedBatchSampler
+
+__all__ = ["BalancedBatchSampler", "Balancer", "init_process_group"]

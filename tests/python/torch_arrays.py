@@ -1,0 +1,170 @@
+"""torch_arrays.py DEVICE: gemmate.matmul on PyTorch's tensors. test_pytorch.py runs it."""
+
+import itertools
+import random
+import sys
+from importlib.util import find_spec
+
+import torch
+
+import gemmate
+
+DEVICE = torch.device(sys.argv[1])
+TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.float16]
+LAYOUTS = [
+    lambda x: x,
+    lambda x: x.T.contiguous().T,
+    lambda x: x.repeat_interleave(2, 1)[:, ::2],
+    lambda x: torch.nn.functional.pad(x, (1, 2, 1, 0))[1:, 1:-2],
+]
+BUSY_CYCLES = 200_000_000  # a tenth of a second
+
+
+def whole_numbers(rows, cols, dtype=torch.float32):
+    """Their products and sums are exact in every precision."""
+    return torch.randint(-1, 2, (rows, cols), device=DEVICE).to(dtype)
+
+
+def refused(words, call):
+    try:
+        call()
+    except gemmate.InputError as error:
+        return words in str(error)
+    return False
+
+
+def check_any_layout_type_and_precision():
+    dice = random.Random(0)
+    for _ in range(200):
+        m, n, k = (dice.choice([0, 1, 5, 64, 131]) for _ in range(3))
+        a, b, out = (
+            dice.choice(LAYOUTS)(whole_numbers(*shape, dice.choice(TYPES)))
+            for shape in ((m, k), (k, n), (m, n))
+        )
+        if m > 0 and dice.random() < 0.2:
+            a = a[:1].expand(m, k)
+        exact = a.double() @ b.double()
+        precision = dice.choice([None, "f64", "f32", "tf32", "bf16", "f16"])
+        c = gemmate.matmul(a, b, precision=precision)
+        assert (c.dtype, c.device) == (torch.promote_types(a.dtype, b.dtype), a.device)
+        assert torch.equal(c.double(), exact)
+
+        beta = dice.choice([0, 2])
+        exact = beta * out.double() - exact
+        out += 0 if beta else torch.nan
+        assert gemmate.matmul(a, b, out=out, alpha=-1, beta=beta, precision=precision) is out
+        assert torch.equal(out.double(), exact)
+
+
+def check_accuracy_and_overlap():
+    tolerances = {torch.float64: 1e-14, torch.float32: 1e-6, torch.bfloat16: 3e-3}
+    sides = [300] if DEVICE.type == "cpu" else [300, 2049]
+    for (dtype, tolerance), side in itertools.product(tolerances.items(), sides):
+        a = torch.randn(side, side, device=DEVICE).to(dtype)
+        exact = a.double() @ a.double().T
+        gemmate.matmul(a, a.T, out=a)
+        assert (a - exact).norm() / exact.norm() < tolerance
+
+
+def check_autograd_is_never_misled():
+    weight = torch.nn.Parameter(whole_numbers(4, 4))
+    assert refused("detach", lambda: gemmate.matmul(weight, weight))
+    with torch.no_grad():
+        assert torch.equal(gemmate.matmul(weight, weight), weight @ weight)
+    saved = whole_numbers(4, 4)
+    version = saved._version
+    gemmate.matmul(weight.detach(), weight.detach(), out=saved)
+    assert saved._version > version
+
+
+def check_mistakes():
+    a = whole_numbers(4, 4)
+    assert refused("two dimensions", lambda: gemmate.matmul(a[0], a))
+    assert refused("must hold", lambda: gemmate.matmul(a, a.long()))
+    assert refused("floating-point", lambda: gemmate.matmul(a, a.byte()))
+    assert refused("DLPack", lambda: gemmate.matmul(a.to_sparse(), a))
+    assert refused("stride of 0", lambda: gemmate.matmul(a, a, out=a[:1].expand(4, 4)))
+    negated = torch.complex(a, a).conj().imag
+    assert refused("resolve_neg", lambda: gemmate.matmul(negated, a))
+
+
+def check_gpu_mistakes():
+    a = whole_numbers(4, 4)
+    assert refused("move one", lambda: gemmate.matmul(a, a.cpu()))
+    assert refused("not on cpu", lambda: gemmate.matmul(a, a, device="cpu"))
+
+
+def check_gpu_order_without_waiting():
+    """Operands come late, and are freed and overwritten at once. Each product needs scratch."""
+    a, b = whole_numbers(515, 259), whole_numbers(259, 67)
+    streams = [torch.cuda.default_stream(), torch.cuda.Stream(), torch.cuda.Stream()]
+    for warm in (False, True):  # loading a kernel may wait
+        torch.cuda.synchronize()
+        results = []
+        for scale, stream in enumerate(streams, 1):
+            with torch.cuda.stream(stream):
+                torch.cuda._sleep(BUSY_CYCLES)
+                results.append(gemmate.matmul(a * scale, b, precision="bf16") + 1)
+                [torch.full_like(a, torch.nan) for _ in range(3)]
+                assert not (warm and stream.query())
+        torch.cuda.synchronize()
+        assert all(torch.equal(c, scale * a @ b + 1) for scale, c in enumerate(results, 1))
+
+
+def check_gpu_operands_are_not_copied():
+    a, out = whole_numbers(4096, 4096, torch.bfloat16), whole_numbers(4096, 4096)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    gemmate.matmul(a.T, a, out=out)
+    assert torch.cuda.max_memory_allocated() - before < a.nbytes
+
+
+def check_gpu_graph_capture():
+    a = whole_numbers(2049, 2049)
+    gemmate.matmul(a, a)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        c = gemmate.matmul(a, a)
+    a.copy_(whole_numbers(2049, 2049))
+    graph.replay()
+    assert torch.equal(c, a @ a)
+
+
+def check_gpu_unknown_library():
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    a, out = whole_numbers(67, 67), whole_numbers(67, 67)
+    assert refused("give `out`", lambda: gemmate.matmul(Foreign(a), a))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        torch.cuda._sleep(BUSY_CYCLES)
+        gemmate.matmul(Foreign(2 * a), Foreign(a), out=Foreign(out), precision="f16")
+        assert torch.equal(out, 2 * a @ a)
+
+
+def check_gpu_beside_cupy_on_another_stream():
+    if not find_spec("cupy"):
+        print("skipped: no CuPy")
+        return
+    import cupy
+
+    a = whole_numbers(67, 67)
+    b = torch.zeros_like(a)
+    shared, theirs = cupy.from_dlpack(b), cupy.cuda.Stream(non_blocking=True)
+    gemmate.matmul(a, shared)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.ExternalStream(theirs.ptr)):
+        torch.cuda._sleep(BUSY_CYCLES)
+        b.copy_(a)
+    with theirs, torch.cuda.stream(torch.cuda.Stream()):
+        c = gemmate.matmul(a, shared)
+    torch.cuda.synchronize()
+    assert torch.equal(c, a @ a)
+
+
+torch.manual_seed(0)
+for name, check in list(globals().items()):
+    if name.startswith("check_") and (DEVICE.type == "cuda" or "gpu" not in name):
+        print(name, flush=True)
+        check()
