@@ -7,8 +7,8 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-import gemmate
-from gemmate._core import InputError, Job
+from gemmate import _core
+from gemmate._core import InputError
 from gemmate.torch.joining import launcher_job
 
 
@@ -25,17 +25,19 @@ class Link(Protocol):
 
 
 class _Routes:
-    def __init__(self, job: Job, device: torch.device, route: str) -> None:
+    def __init__(self, job: _core.Job, device: torch.device, route: str) -> None:
         backend = "hip" if torch.version.hip else "cuda"
         label = f"{backend}:{device.index}" if device.type == "cuda" else device.type
         self._job = job
-        self._collectives = gemmate.Collectives(job, device=label, route=route)
+        # On the CPU the cores are PyTorch's, whose backward pass runs beside our sums.
+        threads = 1 if label == "cpu" else min(torch.get_num_threads(), 4)
+        self._collectives = _core.Collectives(job, label, route, threads)
 
     def gather(self, numbers: Sequence[float]) -> list[list[float]]:
         return [json.loads(text) for text in self._job.all_gather(json.dumps(numbers))]
 
     def sum(self, tensor: torch.Tensor) -> str:
-        return str(self._collectives.all_reduce(tensor))
+        return self._collectives.all_reduce(tensor)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         self._collectives.broadcast(tensor)
