@@ -39,7 +39,8 @@ struct WholeStepOp {
   /// Whether batches come as a gather, and from samples of which type.
   bool gathers = true;
   DType sample_type = DType::f32;
-  bool shifts = false;  ///< whether the gathers have shifts
+  ConstMatrixView samples;  ///< all of them, in host memory
+  bool shifts = false;      ///< whether the gathers have shifts
   /// Serve it if possible, even where single ops would be faster.
   bool forced = false;
 };

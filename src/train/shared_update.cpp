@@ -4,6 +4,7 @@
 #include <atomic>
 #include <numeric>
 
+#include "backends/cpu/team.h"
 #include "balance/shares.h"
 #include "comm/ordered_sum.h"
 #include "core/span.h"
@@ -55,10 +56,10 @@ void SharedUpdate::meet() {
 void SharedUpdate::add(std::span<const std::byte* const> terms, std::span<std::byte* const> targets,
                        std::int64_t first, std::int64_t count) const {
   const DType type = replica_.network().gradients().all().type;
-#pragma omp parallel for num_threads(wiring_.seat.threads) if (count > values_a_thread)
-  for (std::int64_t done = 0; done < count; done += values_a_thread) {
-    add_in_order(type, terms, targets, first + done, std::min(values_a_thread, count - done));
-  }
+  cpu::run_team(count > values_a_thread ? wiring_.seat.threads : 1, [&](const cpu::Team& team) {
+    const cpu::Range share = team.share(count, granule);
+    add_in_order(type, terms, targets, first + share.first, share.count);
+  });
 }
 
 void SharedUpdate::update(const StepScalars* scalars) {

@@ -17,6 +17,7 @@ WholeSteps::WholeSteps(Engine& engine, Replica& replica, std::int64_t step_rows,
          .optimizer = replica.whole_update(nullptr),
          .most_rows = std::min(step_rows, network.capacity()),
          .sample_type = samples.features.type,
+         .samples = samples.features,
          .shifts = shifts};
   for (int layer = 0; layer < network.layout().layers(); ++layer) {
     const MatrixView weight = network.weights().weight(layer);

@@ -30,9 +30,14 @@ target_sources(
           blocked_gemm.cpp
           blocking.cpp
           cpu_device.cpp
+          cpu_step.cpp
           cpu_stream.cpp
+          input_floor.cpp
           instruction_set.cpp
           ladder.cpp
           sensors.cpp
+          sparse_gemm.cpp
+          step_products.cpp
+          step_tensors.cpp
           team.cpp
           vendor.cpp)

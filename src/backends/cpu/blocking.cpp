@@ -32,12 +32,6 @@ const Caches& caches() {
   return found;
 }
 
-// The size of equal blocks, of about `most` or less, that cover `total`.
-std::int64_t even_block(std::int64_t total, std::int64_t most, std::int64_t grain) {
-  if (total <= most) return round_up(std::max<std::int64_t>(total, 1), grain);
-  return round_up(ceil_div(total, ceil_div(total, std::max(most, grain))), grain);
-}
-
 bool fusable(const GemmOp& op) {
   const Epilogue& epilogue = op.epilogue;
   return op.c.type == accumulator_type(op.precision) && op.c.col_stride == 1 &&
@@ -134,6 +128,13 @@ void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share&
 }
 
 }  // namespace
+
+std::int64_t l1_bytes() { return caches().l1; }
+
+std::int64_t even_block(std::int64_t total, std::int64_t most, std::int64_t grain) {
+  if (total <= most) return round_up(std::max<std::int64_t>(total, 1), grain);
+  return round_up(ceil_div(total, ceil_div(total, std::max(most, grain))), grain);
+}
 
 const MicroKernel& choose_kernel(const GemmOp& op, const MicroKernel& kernel) {
   const std::int64_t n = op.c.cols;

@@ -30,6 +30,11 @@ struct Blocking {
   int parts() const { return row_parts * col_parts; }
 };
 
+std::int64_t l1_bytes();
+
+/// The size of equal blocks, of about `most` or less, that cover `total`.
+std::int64_t even_block(std::int64_t total, std::int64_t most, std::int64_t grain);
+
 /// `kernel`, or its narrow form if that is faster.
 const MicroKernel& choose_kernel(const GemmOp& op, const MicroKernel& kernel);
 

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "backends/cpu/blocked_gemm.h"
+#include "backends/cpu/cpu_step.h"
 #include "backends/cpu/cpu_stream.h"
 #include "backends/cpu/kernel_table.h"
 #include "backends/cpu/sensors.h"
@@ -93,6 +94,9 @@ class CpuDevice final : public Device {
   const std::vector<GemmKernel>& kernels() const override { return kernels_; }
   std::unique_ptr<GemmPlan> plan_auto(const GemmOp& op) override {
     return std::make_unique<BlockedPlan>(op, best_set(op.precision), threads_);
+  }
+  std::unique_ptr<WholeStepPlan> claim_whole_step(const WholeStepOp& op) override {
+    return plan_cpu_step(*this, op, threads_);
   }
 
  private:

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backends/cpu/sparse_kernel.h"
 #include "device/ops.h"
 
 namespace gemmate::cpu {
@@ -86,6 +87,7 @@ struct InstructionSet {
   LossTotals (*loss)(const LossOp& op) = nullptr;
   void (*column_sum)(const ColumnSumOp& op) = nullptr;
   void (*optimize)(const OptimizerOp& op, std::int64_t first, std::int64_t count) = nullptr;
+  SparseKernel sparse;
 
   const MicroKernel& kernel(Precision precision) const {
     if (precision == Precision::bf16 && bf16 != nullptr) return *bf16;

@@ -6,13 +6,14 @@
 #include "backends/cpu/simd/finish.h"
 #include "backends/cpu/simd/pack.h"
 #include "backends/cpu/simd/peak.h"
+#include "backends/cpu/simd/sparse.h"
 #include "backends/cpu/simd/strip.h"
 
 namespace gemmate::cpu {
 
 /// What follows from a vector's element type and size. An instruction set adds `tile_rows`,
 /// `tile_vectors`, `masks_are_free`, `sum_tile`, `leave`, `in_register`, `fma`, `load_first`,
-/// `store_first`, `transpose` and, for float, `widen`.
+/// `store_first`, `transpose` and, for float, `widen` and `keep_nonzero`.
 template <class Element, int Bytes>
 struct VectorBase {
   using Real = Element;
@@ -63,7 +64,9 @@ constexpr InstructionSet assemble(const char* name) {
           .gather = Elementwise<Floats>::gather,
           .loss = Elementwise<Floats>::loss,
           .column_sum = Elementwise<Floats>::column_sum,
-          .optimize = Elementwise<Floats>::optimize};
+          .optimize = Elementwise<Floats>::optimize,
+          .sparse = {Sparse<Floats>::compress, Sparse<Floats>::template multiply<>,
+                     Sparse<Floats>::use_gradient}};
 }
 
 }  // namespace gemmate::cpu

@@ -33,6 +33,19 @@ struct Avx2 : X86Tiles<Real, 32, Local> {
   }
 };
 
+/// For each mask of 8 bits, the numbers of those that are set, one in each byte.
+constexpr struct SetBits {
+  std::uint64_t of[256] = {};
+
+  constexpr SetBits() {
+    for (unsigned mask = 0; mask < 256; ++mask) {
+      for (int bit = 7; bit >= 0; --bit) {
+        if ((mask >> bit & 1) != 0) of[mask] = of[mask] << 8 | bit;
+      }
+    }
+  }
+} set_bits;
+
 struct Floats : Avx2<float> {
   static Vector fma(Vector a, Vector b, Vector c) { return _mm256_fmadd_ps(a, b, c); }
   static Vector load_first(const float* from, int count) {
@@ -46,6 +59,15 @@ struct Floats : Avx2<float> {
   static Vector widen(const BFloat16* from) {
     const __m128i bits = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
+  }
+
+  static int keep_nonzero(Vector x, int first_column, float* values, std::uint8_t* columns) {
+    const unsigned mask = _mm256_movemask_ps(_mm256_cmp_ps(x, Vector{}, _CMP_NEQ_UQ));
+    const std::uint64_t* kept = set_bits.of + mask;
+    store(values, _mm256_permutevar8x32_ps(x, _mm256_cvtepu8_epi32(_mm_loadu_si64(kept))));
+    const std::uint64_t numbers = *kept + first_column * 0x0101010101010101U;
+    __builtin_memcpy(columns, &numbers, sizeof(numbers));
+    return __builtin_popcount(mask);
   }
 
   [[gnu::always_inline]] static void transpose(Vector* square) {

@@ -49,6 +49,17 @@ struct Avx512Floats : Avx512<float, Local> {
     _mm512_mask_storeu_ps(to, first(count), value);
   }
 
+  static int keep_nonzero(Vector x, int first_column, float* values, std::uint8_t* columns) {
+    const __mmask16 mask = _mm512_cmp_ps_mask(x, Vector{}, _CMP_NEQ_UQ);
+    const __v16si numbers = __v16si{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    // In registers: compressing straight to memory is microcoded on AMD's cores.
+    Base::store(values, _mm512_mask_compress_ps(x, mask, x));
+    const auto all = __m512i(numbers + first_column);
+    _mm_storeu_epi8(columns, _mm512_maskz_cvtepi32_epi8(
+                                 first(lanes), _mm512_mask_compress_epi32(all, mask, all)));
+    return __builtin_popcount(mask);
+  }
+
   static Vector widen(const Half* from) {
     return _mm512_maskz_cvtph_ps(first(lanes), _mm256_loadu_epi16(from));
   }

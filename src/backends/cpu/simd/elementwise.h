@@ -80,7 +80,7 @@ class Elementwise {
   template <class From, class To>
   static void gather_as(const GatherOp op) {
     using Real = AccumulatorOf<To>;
-    constexpr std::int64_t rows_ahead = 4;  // shuffled rows defeat the hardware's prefetcher
+    constexpr std::int64_t rows_ahead = 8;  // shuffled rows defeat the hardware's prefetcher
     const auto* mean = static_cast<const Real*>(op.mean);
     const auto* scale = static_cast<const Real*>(op.scale);
     for (std::int64_t row = 0; row < op.to.rows; ++row) {

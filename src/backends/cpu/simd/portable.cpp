@@ -60,6 +60,16 @@ struct Portable : VectorBase<Real, 16> {
     return value;
   }
 
+  static int keep_nonzero(Vector x, int first_column, Real* values, std::uint8_t* columns) {
+    int count = 0;
+    for (int i = 0; i < lanes; ++i) {
+      values[count] = x[i];
+      columns[count] = static_cast<std::uint8_t>(first_column + i);
+      count += x[i] != 0 ? 1 : 0;
+    }
+    return count;
+  }
+
   [[gnu::noinline]] static Vector load_first(const Real* from, int count) {
     Vector value{};
     for (int i = 0; i < count; ++i) value[i] = from[i];

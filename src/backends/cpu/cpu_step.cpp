@@ -1,0 +1,248 @@
+#include "backends/cpu/cpu_step.h"
+
+#include <algorithm>
+#include <optional>
+#include <set>
+
+#include "backends/cpu/cpu_stream.h"
+#include "backends/cpu/input_floor.h"
+#include "backends/cpu/no_denormals.h"
+#include "backends/cpu/sparse_gemm.h"
+#include "backends/cpu/step_products.h"
+#include "backends/cpu/step_tensors.h"
+#include "core/numbers.h"
+#include "core/text.h"
+
+namespace gemmate::cpu {
+namespace {
+
+constexpr std::int64_t element = sizeof(float);
+
+// A few rows of partial sums cross between cores faster than many rows of weights. A shifted image
+// cannot be cut into columns.
+bool splits_inputs(const WholeStepOp& op, int parts) {
+  const DenseLayer& first = op.layers.front();
+  return parts > 1 && !op.shifts && 2 * op.most_rows <= first.inputs &&
+         op.most_rows * first.row_stride * element <= 1 << 20;
+}
+
+/// A step in phases, within which no thread waits for another. Each thread
+///  1. if the inputs are split, multiplies its own columns of them by its own rows of the weights;
+///  2. takes its own rows of the batch forward and back through all layers;
+///  3. finds the gradient of its own rows of each layer's weights, and updates them.
+class CpuStep final : public WholeStepPlan {
+ public:
+  CpuStep(Device& device, WholeStepOp op, int parts)
+      : op_(std::move(op)),
+        layers_(static_cast<int>(op_.layers.size())),
+        part_count_(parts),
+        splits_inputs_(splits_inputs(op_, parts)),
+        set_(best_set(op_.precision)),
+        tensors_(device, op_, splits_inputs_ ? parts : 0),
+        floor_(op_.samples) {
+    const GemmOp first = tensors_.forward(0, {0, op_.most_rows}, nullptr);
+    if (!SparseGemm(first.a, first.b, set_).pays(floor_->density())) floor_.reset();
+    for (const DenseLayer& layer : op_.layers) {
+      bias_starts_.push_back(bias_starts_.back() + layer.row_stride);
+    }
+    const auto zero_biases = [&] {
+      Buffer biases = device.allocate(bias_starts_.back() * element);
+      std::fill_n(bias_of(biases, 0), bias_starts_.back(), 0);
+      return biases;
+    };
+    const std::int64_t workspace_bytes = most_workspace_bytes();
+    for (int part = 0; part < parts; ++part) {
+      parts_.push_back({{set_, device.allocate(workspace_bytes)}, zero_biases(), zero_biases()});
+    }
+  }
+
+  std::string kernel() const override { return concat(set_.name, "_step"); }
+  std::int64_t steps_at_once() const override {
+    // About 10 ms of one core, so that a round can still end on time.
+    return std::clamp<std::int64_t>((1 << 28) / (op_.optimizer.count * op_.most_rows), 1, 16);
+  }
+
+  void enqueue(Stream& stream, const StepBatches& batches) override {
+    static_cast<CpuStream&>(stream).submit(Threading::external, [this, batches](const Team&) {
+      const auto steps = [&] { run(batches); };
+      keep_team(part_count_, std::cref(steps));
+    });
+  }
+
+ private:
+  struct alignas(64) Part {
+    StepProducts products;
+    Buffer own_sums;  // for each layer, the sums of the deltas of this part's rows
+    Buffer biases;  // for each layer, those of all rows; before that, room for the floor's product
+    LossTotals totals = {};
+  };
+  using Phase = void (CpuStep::*)(const StepBatches& step, int part);
+
+  float* bias_of(const Buffer& biases, int layer) const {
+    return reinterpret_cast<float*>(biases.get()) + bias_starts_[layer];
+  }
+  Range inputs_of(int layer, int part) const {
+    // Whole cache lines of activations, unless that would leave the parts too unequal.
+    const std::int64_t inputs = op_.layers[layer].inputs;
+    return split(inputs, inputs / part_count_ >= 64 ? 16 : 1, part, part_count_);
+  }
+  const float* floor_of(int layer, std::int64_t first_input) const {
+    return layer == 0 && floor_ ? floor_->row() + first_input : nullptr;
+  }
+
+  // A batch may have any number of rows, and a smaller product may need more room.
+  std::int64_t most_workspace_bytes() const {
+    std::int64_t most = 0;
+    const auto fit = [&](const GemmOp& op) {
+      most = std::max(most, StepProducts::workspace_bytes(op, set_));
+    };
+    for (int layer = 0; layer < layers_; ++layer) {
+      for (std::int64_t rows = 1; rows <= ceil_div(op_.most_rows, part_count_); ++rows) {
+        fit(tensors_.forward(layer, {0, rows}, nullptr));
+        if (layer > 0) fit(tensors_.backward(layer, {0, rows}));
+      }
+      std::set<std::int64_t> sizes;
+      for (int part = 0; part < part_count_; ++part) {
+        const Range inputs = inputs_of(layer, part);
+        if (!sizes.insert(inputs.count).second) continue;
+        for (std::int64_t rows = 0; rows <= op_.most_rows; ++rows) {
+          fit(tensors_.gradient(layer, inputs, rows));
+          if (layer == 0 && splits_inputs_) fit(tensors_.partial_forward(part, inputs, rows));
+        }
+      }
+    }
+    return most;
+  }
+
+  void run(StepBatches step) {
+    const std::int64_t row_bytes = target_bytes();
+    if (floor_) step.gather = floor_->take_apart(step.gather);
+    for (; step.steps > 0; --step.steps, ++step.scalars, ++step.totals) {
+      if (splits_inputs_ && step.rows > 0) run_phase(&CpuStep::multiply_inputs, step);
+      run_phase(&CpuStep::pass_rows, step);
+      run_phase(&CpuStep::learn, step);
+      *step.totals = {};
+      for (const Part& part : parts_) {
+        step.totals->loss += part.totals.loss;
+        step.totals->correct += part.totals.correct;
+      }
+      step.gather = step.gather.part(step.rows, {});
+      step.targets = static_cast<const std::byte*>(step.targets) + step.rows * row_bytes;
+    }
+  }
+
+  void run_phase(Phase phase, const StepBatches& step) {
+    const auto work = [&](int part) {
+      const NoDenormals mode;
+      (this->*phase)(step, part);
+    };
+    run_parts(part_count_, std::cref(work));
+  }
+
+  std::int64_t target_bytes() const {
+    if (op_.loss == Loss::cross_entropy) return sizeof(std::int32_t);
+    return op_.layers.back().outputs * element;
+  }
+
+  void multiply_inputs(const StepBatches& step, int index) {
+    const Range inputs = inputs_of(0, index);
+    const MatrixView all = tensors_.activations(0, {0, step.rows});
+    GatherOp gather = step.gather;
+    gather.from = gather.from.block(0, inputs.first, gather.from.rows, inputs.count);
+    gather.mean = static_cast<const float*>(gather.mean) + inputs.first;
+    gather.scale = static_cast<const float*>(gather.scale) + inputs.first;
+    gather.to = all.block(0, inputs.first, all.rows, inputs.count);
+    set_.gather(gather);
+    parts_[index].products.multiply(tensors_.partial_forward(index, inputs, step.rows),
+                                    floor_of(0, inputs.first), bias_of(parts_[index].biases, 0));
+  }
+
+  void pass_rows(const StepBatches& step, int index) {
+    Part& part = parts_[index];
+    const Range rows = split(step.rows, 1, index, part_count_);
+    if (rows.count == 0) {
+      part.totals = {};
+      std::fill_n(bias_of(part.own_sums, 0), bias_starts_.back(), 0);
+      return;
+    }
+    StepScalars scalars = *step.scalars;
+    scalars.first_row += rows.first;
+    const GemmOp first = tensors_.forward(0, rows, &scalars);
+    if (splits_inputs_) {
+      set_.f32.finish(first, tensors_.add_partials(index, rows), 0, 0);
+    } else {
+      set_.gather(step.gather.part(rows.first, tensors_.activations(0, rows)));
+      part.products.multiply(first, floor_of(0, 0), bias_of(part.biases, 0));
+    }
+    for (int layer = 1; layer < layers_; ++layer) {
+      part.products.multiply(tensors_.forward(layer, rows, &scalars));
+    }
+    part.totals = set_.loss(
+        {.loss = op_.loss,
+         .outputs = tensors_.activations(layers_, rows),
+         .targets = static_cast<const std::byte*>(step.targets) + rows.first * target_bytes(),
+         .gradient = tensors_.deltas(layers_, rows)});
+    for (int layer = layers_ - 1; layer >= 0; --layer) {
+      set_.column_sum({tensors_.deltas(layer + 1, rows), bias_of(part.own_sums, layer)});
+      if (layer > 0) part.products.multiply(tensors_.backward(layer, rows));
+    }
+  }
+
+  void learn(const StepBatches& step, int index) {
+    const Part& part = parts_[index];
+    float* sums = bias_of(part.biases, 0);
+    std::fill_n(sums, bias_starts_.back(), 0);
+    for (const Part& other : parts_) {
+      std::transform(sums, sums + bias_starts_.back(), bias_of(other.own_sums, 0), sums,
+                     std::plus());
+    }
+
+    using enum GradientBlock::Use;
+    OptimizerOp optimizer = op_.optimizer;
+    optimizer.step = step.scalars;
+    // The first layer comes last: the next step starts with its weights.
+    for (int layer = layers_ - 1; layer >= 0; --layer) {
+      const DenseLayer& place = op_.layers[layer];
+      const Range inputs = inputs_of(layer, index);
+      GradientBlock gradient = {
+          .sums = bias_of(part.biases, layer),
+          .rows = 1,
+          .cols = place.row_stride,
+          .column_factors = bias_of(part.biases, layer),
+          .alpha = static_cast<float>(1 / static_cast<double>(step.step_rows)),
+          .use = op_.gradients_only == nullptr ? update : (step.accumulate ? accumulate : store),
+          .first = place.start + place.inputs * place.row_stride,
+          .stride = place.row_stride};
+      if (index == 0) set_.sparse.use_gradient(gradient, optimizer);  // the bias
+      gradient.row_factors = floor_of(layer, inputs.first);
+      gradient.first = place.start + inputs.first * place.row_stride;
+      part.products.learn(tensors_.gradient(layer, inputs, step.rows), gradient, optimizer);
+    }
+  }
+
+  WholeStepOp op_;
+  int layers_;
+  int part_count_;
+  bool splits_inputs_;
+  const InstructionSet& set_;
+  StepTensors tensors_;
+  std::optional<InputFloor> floor_;  // if taking the inputs apart pays
+  std::vector<std::int64_t> bias_starts_ = {0};
+  std::vector<Part> parts_;
+};
+
+}  // namespace
+
+std::unique_ptr<WholeStepPlan> plan_cpu_step(Device& device, const WholeStepOp& op, int threads) {
+  if (storage_type(op.precision) != DType::f32) return nullptr;
+  if (op.forced) return std::make_unique<CpuStep>(device, op, threads);
+  // With few rows each, many threads do better to share out the reading of large weights.
+  const std::int64_t weights = op.optimizer.count;
+  if (threads > 2 && op.most_rows / threads < 16 && weights * element > 1 << 20) return nullptr;
+  // Handing a part to another thread takes about as long as this many weights times rows.
+  constexpr std::int64_t least_work = 1 << 18;
+  const auto parts = std::clamp<std::int64_t>(weights * op.most_rows / least_work, 1, threads);
+  return std::make_unique<CpuStep>(device, op, static_cast<int>(parts));
+}
+
+}  // namespace gemmate::cpu

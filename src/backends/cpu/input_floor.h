@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "device/ops.h"
+
+namespace gemmate::cpu {
+
+/// Images, counts and one-hot columns mostly hold their least value, which standardising turns from
+/// zero into something else. Taken apart again, a batch is a sparse matrix plus one constant row.
+/// Only a value that is common counts as a column's floor, so that row is about as large as the
+/// column's own elements, and the sum loses no accuracy.
+class InputFloor {
+ public:
+  /// Looks at some of the samples, the same ones each time.
+  explicit InputFloor(const ConstMatrixView& samples);
+
+  /// The share of elements that are off their column's floor.
+  double density() const { return density_; }
+
+  /// A gather that gives the sparse part. Sets `row()` to the constant one.
+  GatherOp take_apart(GatherOp gather);
+  const float* row() const { return row_.data(); }
+
+ private:
+  std::vector<std::optional<float>> floors_;
+  double density_ = 1;
+  std::vector<float> origins_;
+  std::vector<float> row_;
+};
+
+}  // namespace gemmate::cpu

@@ -1,0 +1,65 @@
+#include "backends/cpu/step_products.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "backends/cpu/blocked_gemm.h"
+#include "backends/cpu/sparse_gemm.h"
+
+namespace gemmate::cpu {
+
+std::int64_t StepProducts::workspace_bytes(const GemmOp& op, const InstructionSet& set) {
+  return std::max(BlockedGemm(op, set.f32, 1).workspace_bytes(),
+                  SparseGemm(op.a, op.b, set).workspace_bytes());
+}
+
+void StepProducts::multiply_densely(const GemmOp& op) const {
+  BlockedGemm(op, set_.f32, 1).run(Team{}, workspace_.get());
+}
+
+void StepProducts::multiply(GemmOp op, const float* floor, float* bias) const {
+  if (floor != nullptr) {
+    const float* own_bias = static_cast<const float*>(std::exchange(op.epilogue.bias, bias));
+    const auto add_bias = [&](const MatrixView& sums, std::int64_t /*row*/, std::int64_t col) {
+      for (std::int64_t i = 0; i < sums.cols; ++i) {
+        bias[col + i] =
+            static_cast<float*>(sums.data)[i] + (own_bias != nullptr ? own_bias[col + i] : 0);
+      }
+    };
+    SparseGemm(row_major(floor, 1, op.b.rows), op.b, set_)
+        .run(workspace_.get(), std::cref(add_bias));
+  }
+  const SparseGemm sparse(op.a, op.b, set_);
+  if (floor == nullptr && !sparse.pays(sparse.density())) return multiply_densely(op);
+  const auto finish = [&](const MatrixView& sums, std::int64_t row, std::int64_t col) {
+    set_.f32.finish(op, sums, row, col);
+  };
+  sparse.run(workspace_.get(), std::cref(finish));
+}
+
+void StepProducts::learn(GemmOp op, const GradientBlock& gradient,
+                         const OptimizerOp& optimizer) const {
+  using enum GradientBlock::Use;
+  if (op.c.empty()) return;
+  const SparseGemm sparse(op.a, op.b, set_);
+  if (gradient.row_factors == nullptr && !sparse.pays(sparse.density())) {
+    op.epilogue = {.alpha = gradient.alpha, .beta = gradient.use == accumulate ? 1.0 : 0.0};
+    multiply_densely(op);
+    if (gradient.use == update)
+      set_.optimize(optimizer, gradient.first, op.c.rows * gradient.stride);
+    return;
+  }
+  const auto use = [&](const MatrixView& sums, std::int64_t row, std::int64_t col) {
+    GradientBlock block = gradient;
+    block.sums = static_cast<const float*>(sums.data);
+    block.rows = sums.rows;
+    block.cols = sums.row_stride;
+    if (block.row_factors != nullptr) block.row_factors += row;
+    block.column_factors += col;
+    block.first += row * block.stride + col;
+    set_.sparse.use_gradient(block, optimizer);
+  };
+  sparse.run(workspace_.get(), std::cref(use));
+}
+
+}  // namespace gemmate::cpu
