@@ -42,7 +42,8 @@ class Headline:
         if len(counts) == 1:
             every = f" in all {len(self.compared)} cases" * (len(self.compared) > 1)
             return self.compared[0].verdict + every
-        return ", ".join(f"{verdict} in {count}" for verdict, count in sorted(counts.items()))
+        each = (f"{verdict} in {count}" for verdict, count in sorted(counts.items()))
+        return f"of {len(self.compared)} cases, {', '.join(each)}"
 
 
 class Table:

@@ -19,9 +19,9 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from gemmate.report import units
 from gemmate.report.document import Axis, Chart, Line, LineChart, Period, SpeedupChart, StackChart
 
-# Okabe and Ito's colours for colour-blind readers, without yellow, then two of Paul Tol's. No line
+# Okabe and Ito's colours for colour-blind readers, without yellow, and two of Paul Tol's. No line
 # relies on colour alone: each has its own marker, and each part of a bar its own hatching.
-_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7", "#332288", "#999933")
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#332288", "#cc79a7", "#999933")
 _GREYS = ("#111111", "#666666", "#8c8c8c")
 _MARKERS = "os^DvPX<>*h"
 _PEER_MARKERS = "x+1"
@@ -110,9 +110,10 @@ def _plot(axes: Axes, line: Line) -> Any:
         else "-",
         linewidth=1.4,
         marker=markers[line.style % len(markers)],
-        markersize=6.5 if line.peer else 4.5,
+        markersize=7 if line.peer else 5.2,
+        markerfacecolor="white" if line.style % 2 else colour,
         markevery=(line.style * every // 4 % every, every),
-        zorder=3 if line.peer else 2,
+        zorder=3 if line.peer else 2.5 if line.style == 0 else 2,
     )[0]
 
 

@@ -1,5 +1,7 @@
 """Medians, their spread, and speed-ups, from the raw samples of a benchmark."""
 
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from statistics import quantiles
 from typing import Any
@@ -36,3 +38,12 @@ def timing(entry: dict[str, Any]) -> Timing | None:
 def speedup(case: str, peer: str, ours: Timing, theirs: Timing) -> Speedup:
     low, high = theirs.low / ours.high, theirs.high / ours.low
     return Speedup(case, peer, theirs.median / ours.median, low, high)
+
+
+def over_first(rates: Sequence[tuple[Hashable, float | None]]) -> list[float | None]:
+    """Each rate over the first that has its key. None for one that has nothing to compare with."""
+    counts, firsts = Counter(key for key, _ in rates), dict(reversed(rates))
+    return [
+        rate / first if rate and (first := firsts[key]) and counts[key] > 1 else None
+        for key, rate in rates
+    ]

@@ -253,7 +253,7 @@ def _beside_peers(result: Result, in_place: bool, made: Section) -> None:
     for name, bars in (default or duels).items():
         sizes = sorted(bars)
         last, least = bars[sizes[-1]], min(bars.values(), key=lambda bar: bar.ratio)
-        topic, meaning = f"All-reduce, {name}", f"over {last.peer}, at {last.case}"
+        topic, meaning = f"All-reduce, {name}", f"the speed of {last.peer}, at {last.case}"
         if least is not last:
             meaning += f"; the least is {units.ratio(least.ratio)}, at {least.case}"
         made.headlines.append(Headline(topic, units.ratio(last.ratio), meaning, [*bars.values()]))

@@ -21,7 +21,7 @@ from gemmate.report.document import (
     joined,
 )
 from gemmate.report.sources import Result
-from gemmate.report.timing import SPREAD_CAPTION, Timing, speedup, timing
+from gemmate.report.timing import SPREAD_CAPTION, Timing, over_first, speedup, timing
 from gemmate.report.units import ERROR, FLOPS, RATIO, SECONDS, SPREAD, TEXT
 
 _ELEMENT_BYTES = {"f64": 8, "f32": 4, "tf32": 4, "bf16": 2, "f16": 2}
@@ -194,7 +194,7 @@ class _Sweep:
         found = [Headline(topic, units.flops(top.rate), where)]
         if bars := [bar for _, _, bar in duels if bar]:
             least, peers = min(bars, key=lambda bar: bar.ratio), {bar.peer for bar in bars}
-            meaning = f"over {least.peer if len(peers) == 1 else 'the fastest peer'}, "
+            meaning = f"the speed of {least.peer if len(peers) == 1 else 'the fastest peer'}, "
             if len(bars) > 1:
                 meaning += (
                     f"geometric mean of the shapes; the least is {units.ratio(least.ratio)}, "
@@ -235,7 +235,7 @@ def _sweeps(result: Result, skipped: list[Skip]) -> list[_Sweep]:
 
 def _tables(sweeps: list[_Sweep]) -> list[Table]:
     start = {"precision": TEXT, "shape": TEXT, "run": TEXT, "kernel": TEXT}
-    duels = [
+    duels: list[list[Any]] = [
         [
             *(sweep.kind, _shape_name(ours.shape), sweep.result.label, ours.kernel),
             *(ours.rate, ours.time.spread, ours.rate_with_transfers),
@@ -246,8 +246,11 @@ def _tables(sweeps: list[_Sweep]) -> list[Table]:
     ]
     order = list(dict.fromkeys(tuple(row[:2]) for row in duels))
     duels.sort(key=lambda row: order.index(tuple(row[:2])))
+    relatives = over_first([(tuple(row[:2]), row[4]) for row in duels])
+    duels = [[*row[:7], relative, *row[7:]] for row, relative in zip(duels, relatives, strict=True)]
     speeds = {"speed": FLOPS, "spread": SPREAD, "with transfers": FLOPS}
-    against = {"fastest peer": TEXT, "its speed": FLOPS, "ratio": RATIO, "gemmate is": TEXT}
+    against = {"over the first run": RATIO}
+    against |= {"fastest peer": TEXT, "its speed": FLOPS, "ratio": RATIO, "gemmate is": TEXT}
     kernels = [
         [
             *(sweep.kind, _shape_name(one.shape), sweep.result.label, one.kernel),

@@ -17,7 +17,7 @@ from gemmate.report.document import (
     joined,
 )
 from gemmate.report.sources import Result
-from gemmate.report.timing import SPREAD_CAPTION, Timing, speedup, timing
+from gemmate.report.timing import SPREAD_CAPTION, Timing, over_first, speedup, timing
 from gemmate.report.units import ACCURACY, BYTES, COUNT, RATIO, SECONDS, SPREAD, TEXT
 
 # Each stage's name, and what one sample times.
@@ -88,9 +88,13 @@ def _headline(cases: list[_Case]) -> Headline:
     bars = [case.least for case in compared]
     peer = bars[0].peer if len({bar.peer for bar in bars}) == 1 else "PyTorch's fastest form"
     if len(bars) == 1:
-        return Headline(topic, units.ratio(bars[0].ratio), f"over {peer}, {compared[0].name}", bars)
+        return Headline(
+            topic, units.ratio(bars[0].ratio), f"the speed of {peer}, {compared[0].name}", bars
+        )
     figure = f"{units.number(bars[0].ratio)} to {units.ratio(bars[-1].ratio)}"
-    return Headline(topic, figure, f"over {peer}; the least is with {compared[0].name}", bars)
+    return Headline(
+        topic, figure, f"the speed of {peer}; the least is with {compared[0].name}", bars
+    )
 
 
 def _headlines(cases: list[_Case]) -> list[Headline]:
@@ -107,7 +111,8 @@ def _headlines(cases: list[_Case]) -> list[Headline]:
 def _table(command: str, cases: list[_Case]) -> Table:
     stage, each = _STAGES[command]
     rows = []
-    for case in cases:
+    relatives = over_first([(case.name, 1 / case.time.median) for case in cases])
+    for case, relative in zip(cases, relatives, strict=True):
         for (side, entry, time), bar in zip(case.sides, [None, *case.speedups], strict=True):
             history, batch = entry.get("accuracy_history"), case.entry.get("batch")
             rate = batch / time.median if batch and command != "bench-sync" else None
@@ -115,6 +120,7 @@ def _table(command: str, cases: list[_Case]) -> Table:
             rows.append(
                 [
                     *(case.name, case.result.label, side, time.median, time.spread, rate),
+                    None if bar else relative,
                     *(case.entry.get("target_accuracy"), reached),
                     history[-1]["accuracy"] if history else None,
                     *(entry.get("peak_memory_bytes"), entry.get("peak_device_bytes")),
@@ -122,7 +128,8 @@ def _table(command: str, cases: list[_Case]) -> Table:
                 ]
             )
     columns = {"case": TEXT, "run": TEXT, "side": TEXT, f"a {each}": SECONDS, "spread": SPREAD}
-    columns |= {"samples/s": COUNT, "target": ACCURACY, "reached after": SECONDS}
+    columns |= {"samples/s": COUNT, "over the first run": RATIO}
+    columns |= {"target": ACCURACY, "reached after": SECONDS}
     columns |= {"last accuracy": ACCURACY, "peak host memory": BYTES, "peak GPU memory": BYTES}
     columns |= {"ratio": RATIO, "gemmate is": TEXT}
     return Table(command.removeprefix("bench-"), stage, columns, rows)

@@ -3,15 +3,10 @@
 from gemmate.report import units
 from gemmate.report.document import Axis, Headline, Line, LineChart, Section, Table, joined, thinned
 from gemmate.report.sources import Result
-from gemmate.report.timing import timing
+from gemmate.report.timing import over_first, timing
 from gemmate.report.units import ACCURACY, COUNT, ERROR, FLOPS, NUMBER, RATIO, SECONDS, SPREAD, TEXT
 
 _MOST_POINTS = 120
-
-
-def _over_first(rates: list[float | None]) -> list[float | None]:
-    first = rates[0] if len(rates) > 1 else None
-    return [rate / first if rate and first else None for rate in rates]
 
 
 def _loss_line(result: Result, style: int) -> Line:
@@ -39,7 +34,9 @@ def training(results: list[Result]) -> Section:
     results = [result for result in results if result.part("metrics")]
     rates = [result.part("metrics")["samples_per_s"] or None for result in results]
     rows, lines = [], list[Line]()
-    for result, rate, relative in zip(results, rates, _over_first(rates), strict=True):
+    for result, rate, relative in zip(
+        results, rates, over_first([("", rate) for rate in rates]), strict=True
+    ):
         config, metrics = result.part("config"), result.part("metrics")
         hidden = ",".join(map(str, config["hidden"])) or "none"
         rows.append(
@@ -53,7 +50,12 @@ def training(results: list[Result]) -> Section:
         if any(result.part("loss_history").get("values", ())):
             lines.append(_loss_line(result, len(lines)))
     columns = {"run": TEXT, "hidden": TEXT, "batch": COUNT, "precision": TEXT, "steps": COUNT}
-    columns |= {"step": SECONDS, "samples/s": COUNT, "over the first": RATIO, "final loss": NUMBER}
+    columns |= {
+        "step": SECONDS,
+        "samples/s": COUNT,
+        "over the first run": RATIO,
+        "final loss": NUMBER,
+    }
     columns |= {"test accuracy": ACCURACY, "test RMS error": NUMBER}
     made.tables.append(Table("training", "Training", columns, rows))
     if lines:
@@ -84,7 +86,9 @@ def products(results: list[Result]) -> Section:
     made, rows = Section("Distributed product", "Times include scatter and gather."), []
     results = [result for result in results if result.part("metrics")]
     rates = [(result.part("metrics")["gflops"] or 0) * 1e9 for result in results]
-    for result, rate, relative in zip(results, rates, _over_first(rates), strict=True):
+    for result, rate, relative in zip(
+        results, rates, over_first([("", rate) for rate in rates]), strict=True
+    ):
         config, metrics = result.part("config"), result.part("metrics")
         shape = units.TIMES.join(map(str, config["shape"]))
         time = timing({"median_s": metrics["seconds"], "samples_s": metrics["repeat_seconds"]})
@@ -98,6 +102,6 @@ def products(results: list[Result]) -> Section:
         meaning = f"{shape} in {config['precision']} on {ranks}"
         made.headlines.append(Headline(joined("Product", result.label), units.flops(rate), meaning))
     columns = {"run": TEXT, "shape": TEXT, "precision": TEXT, "time": SECONDS, "spread": SPREAD}
-    columns |= {"speed": FLOPS, "over the first": RATIO, "residual": ERROR}
+    columns |= {"speed": FLOPS, "over the first run": RATIO, "residual": ERROR}
     made.tables.append(Table("matmul", "Distributed product", columns, rows))
     return made
