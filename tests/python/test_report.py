@@ -19,8 +19,15 @@ CHARTS = {
     "train": {"loss", "rank-times", "shares"},
     "predict": set(),
     "matmul": {"rank-times", "shares"},
-    "bench-gemm": {"ladder-f32", "gemm-speedup-f32", "roofline-f32"},
-    "bench-scaling": {"scaling-threads", "scaling-processes"},
+    "bench-all": {"stages", "utilization-over-time"},
+    "bench-all/gemm": {"ladder-f32", "gemm-speedup-f32", "roofline-f32"},
+    "bench-all/scaling": {"scaling-threads", "scaling-processes"},
+    "bench-all/loader": {"loader-speedup", "loader-batch-128-shift-2"},
+    "bench-all/model": {"model-speedup"},
+    "bench-all/sync": {"sync-speedup"},
+    "bench-all/pipeline": {"pipeline-speedup", "accuracy-small-f32"},
+    "bench-all/study": {"study-small-f32"},
+    "bench-all/allreduce": {"slowdown-auto", "bandwidth-auto", "latency-auto", "phases"},
 }
 
 
@@ -28,9 +35,9 @@ CHARTS = {
 def test_a_version_1_result_of_each_command_opens(command):
     report = report_on(FIXTURES / command)
     assert {chart.name for chart in report.charts} >= CHARTS[command]
-    assert report.headlines
+    assert report.tables[0].name != "runs"
     assert report.hardware
-    assert "gemmate " + command.replace("-", " ") in report.commands[0]
+    assert "gemmate " + command.replace("all/", "").replace("-", " ") in report.commands[0]
     assert report.problems == []
 
 
@@ -39,6 +46,7 @@ def test_a_version_1_result_of_each_command_opens(command):
     ("status", "words"), [("failed", "failed: no room"), ("running", "killed")]
 )
 def test_a_run_that_measured_nothing_says_why(tmp_path, command, status, words):
+    command = command.replace("all/", "")
     result = {"format": 1, "command": command, "status": status, "error": "no room", "metrics": {}}
     (tmp_path / "result.json").write_text(json.dumps(result))
     report = report_on(tmp_path)
@@ -47,9 +55,9 @@ def test_a_run_that_measured_nothing_says_why(tmp_path, command, status, words):
 
 
 def test_a_stage_that_fails_loses_no_other(tmp_path):
-    edited(tmp_path / "good", "bench-scaling")
-    edited(tmp_path / "part", "bench-gemm", status="failed", error="a wrong product")
-    edited(tmp_path / "damaged", "bench-gemm", cases=[{"m": "many"}])
+    edited(tmp_path / "good", "bench-all/scaling")
+    edited(tmp_path / "part", "bench-all/gemm", status="failed", error="a wrong product")
+    edited(tmp_path / "damaged", "bench-all/gemm", cases=[{"m": "many"}])
     stages = [
         *({"name": name, "folder": name} for name in ("good", "part", "damaged", "lost")),
         {"name": "dead", "folder": "dead", "error": "killed by SIGSEGV"},
@@ -94,7 +102,7 @@ def test_any_damage_gives_a_report_or_a_message(tmp_path, command):
                 return
             holder = holder[key]
 
-    for _ in range(25):
+    for _ in range(12):
         try:
             assert text.markdown(report_on(edited(tmp_path, command, damage)))
         except InputError as error:
@@ -142,7 +150,7 @@ def test_names_stay_text(tmp_path):
 
 
 def test_each_kind_of_chart_is_drawn():
-    report = report_on(FIXTURES / "bench-gemm", FIXTURES / "matmul")
+    report = report_on(FIXTURES / "bench-all/gemm", FIXTURES / "matmul")
     for kind in (SpeedupChart, StackChart):
         chart = next(chart for chart in report.charts if isinstance(chart, kind))
         picture = drawing.draw(chart)

@@ -44,7 +44,7 @@ def test_a_loss_is_as_plain_as_a_win(tmp_path):
 
     cases = [case(1000, (1, 1, 1)), case(2000, (4, 4, 4)), case(3000, (1.5, 2, 3))]
     metrics = {"peak_flops": {"f32": 4e10}, "memory_bytes_per_s": 1e9}
-    report = report_on(edited(tmp_path, "bench-gemm", cases=cases, metrics=metrics))
+    report = report_on(edited(tmp_path, "bench-all/gemm", cases=cases, metrics=metrics))
     assert column(report, "gemm", "ratio") == [2, 0.5, 1]
     assert column(report, "gemm", "gemmate is") == ["faster", "slower", "within spread"]
     assert column(report, "gemm", "spread") == [0, 0, 0.1875]
@@ -67,7 +67,7 @@ def test_amdahls_curve(tmp_path):
         | {"speedup": speedup, "efficiency": speedup / workers}
         for workers, speedup in ((1, 1), (16, 3.5))
     ]
-    report = report_on(edited(tmp_path, "bench-scaling", cases=cases, metrics={"fits": fits}))
+    report = report_on(edited(tmp_path, "bench-all/scaling", cases=cases, metrics={"fits": fits}))
     measured, curve, _ = report.charts[0].lines
     assert (measured.y, curve.x[-1], curve.y[-1]) == ([1, 3.5], 16, pytest.approx(4))
 

@@ -6,6 +6,10 @@ IDLE = "none"
 LEVELS = (IDLE, "low", "medium", "high")
 
 
+def load_name(level: str) -> str:
+    return "idle" if level == IDLE else f"{level} load"
+
+
 @dataclass
 class Point:
     bytes: int

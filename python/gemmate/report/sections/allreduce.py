@@ -20,8 +20,9 @@ from gemmate.report.document import (
     Table,
     joined,
 )
+from gemmate.report.sections.setup import shared_gpus
 from gemmate.report.sources import Result
-from gemmate.report.sweeps import IDLE, LEVELS, Point, Sweep
+from gemmate.report.sweeps import IDLE, LEVELS, Point, Sweep, load_name
 from gemmate.report.timing import SPREAD_CAPTION, speedup, timing
 from gemmate.report.units import BANDWIDTH, BYTES, COUNT, RATIO, SECONDS, TEXT
 
@@ -40,7 +41,7 @@ class _Curve:
 
     @property
     def load(self) -> str:
-        return "idle" if self.sweep.level == IDLE else f"{self.sweep.level} load"
+        return load_name(self.sweep.level)
 
     @property
     def slowdowns(self) -> dict[int, float]:
@@ -102,10 +103,11 @@ def _curves(sweeps: list[Sweep], in_place: bool) -> list[_Curve]:
 
 
 def _size_axis(curves: list[_Curve]) -> Axis:
-    sizes = [size for curve in curves for size in curve.points]
+    sizes = {size for curve in curves for size in curve.points}
     first, last = math.ceil(math.log2(min(sizes))), math.floor(math.log2(max(sizes)))
     powers = range(last, first - 1, -max(1, math.ceil((last - first) / 6)))
     ticks = [2.0**power for power in powers] if first < last else [min(sizes), max(sizes)]
+    ticks = sorted(sizes) if len(sizes) <= 7 else ticks
     return Axis("message size", log=True, ticks={size: units.size(size) for size in ticks})
 
 
@@ -279,10 +281,11 @@ def section(results: list[Result], files: list[Sweep], in_place: bool) -> Sectio
     made.headlines += _headlines(made.title, curves, placement)
     for result in results:
         _beside_peers(result, in_place, made)
+        made.notes += shared_gpus(result)
     made.charts += _all_charts(curves, placement)
     made.tables += [_summary(curves, placement), _every_point(sweeps)]
     for sweep in sweeps:
-        name = joined(sweep.name, sweep.kind, sweep.level != IDLE and f"{sweep.level} load")
+        name = joined(sweep.name, sweep.kind, load_name(sweep.level))
         points = [*sweep.out_of_place.values(), *sweep.in_place.values()]
         if wrong := sorted({point.bytes for point in points if point.wrong}):
             made.problems.append(f"{name}: wrong values at {', '.join(map(units.size, wrong))}")

@@ -89,5 +89,5 @@ def section(results: list[Result]) -> Section:
         for result in results
         for phase in result.each("phases")
     ]
-    made.tables.append(Table("phases", "Time by phase", columns, rows, detail=len(rows) > 40))
+    made.tables.append(Table("phases", "Time by phase", columns, rows, detail=len(rows) > 20))
     return made

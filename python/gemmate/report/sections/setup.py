@@ -33,6 +33,17 @@ def _devices(result: Result) -> list[str]:
     ]
 
 
+def shared_gpus(result: Result) -> list[str]:
+    """A note, if needed. A scheduler may give different GPUs one number, so it cannot be sure."""
+    gpus = Counter((rank["host"], rank["device"]) for rank in result.each("ranks"))
+    shared = [device for (_, device), count in gpus.items() if count > 1 and device != "cpu"]
+    return [
+        f"In {result.name}, several ranks of a host use {device}. Ranks that share a GPU do not "
+        "show any route's speed between GPUs, NCCL's included."
+        for device in shared[:1]
+    ]
+
+
 def hardware(results: list[Result]) -> list[str]:
     """A line for each set of devices, with the runs that used it."""
     runs: dict[str, list[str]] = {}

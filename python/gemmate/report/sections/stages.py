@@ -16,6 +16,7 @@ from gemmate.report.document import (
     Table,
     joined,
 )
+from gemmate.report.sections.setup import shared_gpus
 from gemmate.report.sources import Result
 from gemmate.report.timing import SPREAD_CAPTION, Timing, over_first, speedup, timing
 from gemmate.report.units import ACCURACY, BYTES, COUNT, RATIO, SECONDS, SPREAD, TEXT
@@ -24,7 +25,7 @@ from gemmate.report.units import ACCURACY, BYTES, COUNT, RATIO, SECONDS, SPREAD,
 _STAGES = {
     "bench-pipeline": ("Whole training", "step"),
     "bench-model": ("Training step", "step"),
-    "bench-sync": ("Gradient synchronisation", "step"),
+    "bench-sync": ("Gradient synchronisation", "sum"),
     "bench-loader": ("Loader", "batch"),
 }
 COMMANDS = tuple(_STAGES)
@@ -208,6 +209,7 @@ def section(results: list[Result]) -> Section:
         cases.sort(key=lambda case: order.index(case.name))
         made.tables.append(_table(command, cases))
 
+    made.notes += [note for result in results for note in shared_gpus(result)]
     made.charts += _speedups(stages)
     loaders: dict[str, list[_Case]] = {}
     for case in stages.get("bench-loader", []):

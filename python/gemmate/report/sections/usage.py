@@ -16,6 +16,7 @@ from gemmate.report.document import (
     thinned,
 )
 from gemmate.report.sources import Result
+from gemmate.report.sweeps import load_name
 from gemmate.report.units import COUNT, NUMBER, TEXT
 from gemmate.report.usage_log import Trace, UsageLog
 
@@ -85,7 +86,9 @@ def _of_runs(results: list[Result], problems: list[str]) -> list[UsageLog]:
             if log:
                 log.name, log.stage = result.label, result.stage
                 log.periods = [
-                    Period(str(level["level"]), float(level["start_s"]), float(level["end_s"]))
+                    Period(
+                        load_name(level["level"]), float(level["start_s"]), float(level["end_s"])
+                    )
                     for level in result.each("levels")
                 ]
                 logs.append(log)
