@@ -11,6 +11,7 @@ from gemmate.files import replacing
 
 UTILIZATION_FILE = "utilization.csv"
 TRACE_FILE = "trace.json"
+_MOST_RANK_COLUMNS = 4
 
 
 def stressor_line(report: _core.StressorReport) -> str:
@@ -22,27 +23,29 @@ def stressor_line(report: _core.StressorReport) -> str:
 
 
 def phase_table(profile: _core.ProfileResult) -> str:
-    """With several ranks, the mean over those that had the phase, and the one that took longest."""
-    by_name = defaultdict(list)
+    """A column for each rank or, if there are many, their mean and the one that took longest."""
+    times: dict[tuple[str, str], dict[int, float]] = defaultdict(dict)
+    ranks_of_track = defaultdict(set)
     for phase in profile.phases:
-        by_name[phase.track, phase.name].append(phase)
-    tracks = list(dict.fromkeys(track for track, _ in by_name))
-    means = {key: sum(one.seconds for one in same) / len(same) for key, same in by_name.items()}
+        times[phase.track, phase.name][phase.rank] = phase.seconds
+        ranks_of_track[phase.track].add(phase.rank)
+    tracks, ranks = list(ranks_of_track), sorted(ranks_of_track["main"])
+    few = len(ranks) <= _MOST_RANK_COLUMNS
+
+    def cell(seconds: float | None) -> str:
+        return "" if seconds is None else f"{seconds:.4f} s {seconds / profile.seconds:6.1%}"
+
     rows = []
-    for key in sorted(means, key=lambda key: (tracks.index(key[0]), -means[key])):
-        longest = max(by_name[key], key=lambda phase: phase.seconds)
-        rows.append(
-            [
-                *key,
-                f"{means[key]:.4f} s",
-                f"{means[key] / profile.seconds:.1%}",
-                f"{longest.count:,}",
-                f"{longest.seconds:.4f} s on rank {longest.rank}",
-            ]
-        )
-    header = ("track", "phase", "time", "of the run", "count", "longest")
-    columns = len(header) - (profile.phases[-1].rank == 0)
-    return table(header[:columns], [row[:columns] for row in rows])
+    for key in sorted(times, key=lambda key: (tracks.index(key[0]), -sum(times[key].values()))):
+        by_rank = times[key]
+        if few:
+            rows.append([*key, *(cell(by_rank.get(rank)) for rank in ranks)])
+        else:
+            longest, rank = max((seconds, rank) for rank, seconds in by_rank.items())
+            mean = sum(by_rank.values()) / len(ranks_of_track[key[0]])
+            rows.append([*key, cell(mean), f"{cell(longest)} on rank {rank}"])
+    columns = [f"rank {rank}" for rank in ranks] if few else ["mean", "longest"]
+    return table(["track", "phase", *columns], rows)
 
 
 class Measuring:
