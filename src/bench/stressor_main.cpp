@@ -87,10 +87,12 @@ class Product {
 
   static std::unique_ptr<GemmPlan> plan(Device& device, const GemmOp& op) {
     try {
-      return plan_gemm(device, op, "vendor");
-    } catch (const InputError&) {
-      return plan_gemm(device, op);
+      std::unique_ptr<GemmPlan> vendors = plan_gemm(device, op, "vendor");
+      // The CPU's last resort is mostly netlib's reference, which has one slow thread.
+      if (!vendors->describe().ends_with("/libblas.so.3")) return vendors;
+    } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): none is installed
     }
+    return plan_gemm(device, op);
   }
 
   Stream& stream_;

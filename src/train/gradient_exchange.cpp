@@ -111,6 +111,10 @@ void GradientExchange::start_sums(std::size_t lanes) {
 void GradientExchange::finish() {
   const Span span("sum gradients");
   start_sums(lanes_.size());
+  if (Span::wanted) {
+    const Span waiting("wait for the device");
+    while (!lanes_.back().computed->reached()) router_.advance();
+  }
   router_.finish();
   if (!narrowed_) return;
   for (const Lane& lane : lanes_) engine_.stream->run(ConvertOp{lane.sent, lane.gradients});
