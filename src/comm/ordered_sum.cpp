@@ -4,6 +4,10 @@
 #include <array>
 #include <cstring>
 
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
+
 namespace gemmate {
 namespace {
 
@@ -37,6 +41,37 @@ template <class T>
   }
 }
 
+// A word holds two values, and each is the upper half of a float, so no lanes need to move.
+[[gnu::always_inline]] inline void add_bfloat16_block(Terms terms, Targets targets,
+                                                      std::int64_t at) {
+  constexpr std::uint32_t upper = 0xFFFF0000U;
+  constexpr std::size_t words = block / 2;
+  const auto word_of = [&](const std::byte* term, std::size_t i) __attribute__((always_inline)) {
+    std::uint32_t word = 0;
+    std::memcpy(&word, term + 2 * at + 4 * i, 4);
+    return word;
+  };
+  // As to_bfloat16. A NaN here came from a term or from the hardware, so it has no low bits to
+  // carry.
+  const auto rounded = [](float sum) __attribute__((always_inline)) {
+    const auto bits = bits_as<std::uint32_t>(sum);
+    return bits + 0x7FFFU + ((bits >> 16) & 1U);
+  };
+  std::array<float, words> low;
+  std::array<float, words> high;
+  for (std::size_t i = 0; i < words; ++i) low[i] = high[i] = -0.0F;  // changes no term
+  for (const std::byte* term : terms) {
+    for (std::size_t i = 0; i < words; ++i) {
+      low[i] += bits_as<float>(word_of(term, i) << 16);
+      high[i] += bits_as<float>(word_of(term, i) & upper);
+    }
+  }
+  std::array<std::uint32_t, words> sums;
+  for (std::size_t i = 0; i < words; ++i)
+    sums[i] = rounded(low[i]) >> 16 | (rounded(high[i]) & upper);
+  for (std::byte* target : targets) std::memcpy(target + 2 * at, sums.data(), sizeof(sums));
+}
+
 template <class T>
 [[gnu::always_inline]] inline void add_blocks(Terms terms, Targets targets, std::int64_t first,
                                               std::int64_t end) {
@@ -49,9 +84,29 @@ template <class T>
         }
       }
     }
-    combine_block<T>(Reduction::sum, terms, targets, at, block);
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      add_bfloat16_block(terms, targets, at);
+    } else {
+      combine_block<T>(Reduction::sum, terms, targets, at, block);
+    }
   }
 }
+
+#if defined(__x86_64__)
+// Compilers do not vectorise conversions of halves.
+[[gnu::target("avx2,f16c")]] void add_halves(Terms terms, Targets targets, std::int64_t first,
+                                             std::int64_t end) {
+  for (std::int64_t at = 2 * first; at < 2 * end; at += sizeof(__m128i)) {
+    __m256 sums = _mm256_set1_ps(-0.0F);  // which changes no term, not even a zero
+    for (const std::byte* term : terms) {
+      sums += _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(term + at)));
+    }
+    const __m128i halves = _mm256_cvtps_ph(sums, _MM_FROUND_TO_NEAREST_INT);
+    for (std::byte* target : targets)
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(target + at), halves);
+  }
+}
+#endif
 
 // Floating-point sums carry gradients, so they alone get a version for each instruction set.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
@@ -62,7 +117,11 @@ void add_whole_blocks(Element element, Terms terms, Targets targets, std::int64_
   if (element == Element::f64) add_blocks<double>(terms, targets, first, end);
   if (element == Element::f32) add_blocks<float>(terms, targets, first, end);
   if (element == Element::bf16) add_blocks<BFloat16>(terms, targets, first, end);
-  if (element == Element::f16) add_blocks<Half>(terms, targets, first, end);
+  if (element != Element::f16) return;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2")) return add_halves(terms, targets, first, end);
+#endif
+  add_blocks<Half>(terms, targets, first, end);
 }
 
 }  // namespace

@@ -128,7 +128,14 @@ int Router::advance() {
 void Router::finish() {
   std::int64_t bytes = Ring::round_bytes;  // even a short call may wait for a time slice
   for (const Queued& queued : queue_) bytes += whole_bytes(queued.call, group_.size());
-  comm_.wait_until([this] { return advance(); }, bytes);
+  try {
+    comm_.wait_until([this] { return advance(); }, bytes);
+  } catch (...) {
+    // NCCL's kernel would wait for ever, and so would whoever frees the device's memory next.
+    queue_.clear();
+    ccl_.reset();
+    throw;
+  }
 }
 
 Route Router::run(const Collective& call, Route wanted, Event* ready) {

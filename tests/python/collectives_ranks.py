@@ -19,41 +19,49 @@ ranks = gemmate.Collectives(device=device, route=route)
 me, size = ranks.rank, ranks.size
 
 
-def values(rank, count=6, dtype="float32"):
-    return (xp.arange(count) % 7 + rank).astype(dtype)
+def wanted(rank, count=6, dtype="float32"):
+    return (np.arange(count) % 7 + rank).astype(dtype)
+
+
+def values(*args, **options):
+    return xp.asarray(wanted(*args, **options))
+
+
+def check(array, expected):
+    np.testing.assert_array_equal(array if xp is np else array.get(), expected)
 
 
 for dtype in ("float64", "float32", "float16", "int8", "uint8", "int32", "int64"):
     array = values(me, dtype=dtype)
     assert ranks.all_reduce(array.reshape(2, 3)) == route
-    assert (array == sum(values(rank, dtype=dtype) for rank in range(size))).all()
+    check(array, sum(wanted(rank, dtype=dtype) for rank in range(size)))
 
 out = xp.empty(6, "float32")
 ranks.all_reduce(values(me), out, op="max")
-assert (out == values(size - 1)).all()
+check(out, wanted(size - 1))
 
 ranks.reduce_scatter(values(me, 6 * size), out, op="min")
-assert (out == values(0, 6 * size).reshape(size, 6)[me]).all()
+check(out, wanted(0, 6 * size).reshape(size, 6)[me])
 
 gathered = xp.empty((size, 6), "float32")
 ranks.all_gather(values(me), gathered)
-assert (gathered == xp.stack([values(rank) for rank in range(size)])).all()
+check(gathered, np.stack([wanted(rank) for rank in range(size)]))
 
 array = values(me)
 ranks.broadcast(array, root=size - 1)
-assert (array == values(size - 1)).all()
+check(array, wanted(size - 1))
 
 if size > 2 and me != 1:
     array = values(me)
     ranks.all_reduce(array, op="average", group=[0, 2])
-    assert (array == values(1)).all()
+    check(array, wanted(1))
 
 # On a GPU, the additions are still queued when the call is made.
 array = xp.zeros(1 << (16 if device == "cpu" else 24), "float32")
 for _ in range(200):
     array += 1
 ranks.all_reduce(array)
-assert (array == 200 * size).all()
+check(array, 200 * size)
 
 for words, call in {
     "contiguous": lambda: ranks.all_reduce(values(me)[::2]),

@@ -23,8 +23,12 @@ struct Case {
   int me;
   int root;
 
-  std::int64_t send_count() const { return call.count * (call.kind == reduce_scatter ? members : 1); }
-  std::int64_t receive_count() const { return call.count * (call.kind == all_gather ? members : 1); }
+  std::int64_t send_count() const {
+    return call.count * (call.kind == reduce_scatter ? members : 1);
+  }
+  std::int64_t receive_count() const {
+    return call.count * (call.kind == all_gather ? members : 1);
+  }
 };
 
 template <class T>
@@ -117,8 +121,8 @@ std::string try_route(Router& router, Device& device, const std::vector<int>& gr
                       const RouteTrial& trial) {
   router.set_group(group);
   const Group members{group};
-  const bool may_take_ccl = trial.route == Route::ccl ||
-                            (trial.route == Route::automatic && router.obstacle(Route::ccl).empty());
+  const bool may_take_ccl = trial.route == Route::ccl || (trial.route == Route::automatic &&
+                                                          router.obstacle(Route::ccl).empty());
   const std::unique_ptr<Stream> stream = device.create_stream();
   std::mt19937_64 random(trial.seed);
   std::string first_fault;

@@ -67,6 +67,33 @@ TEST(Combine, ANanWinsMinAndMaxFromEitherSide) {
   }
 }
 
+// Whole blocks take vectorised paths of their own, and single elements the plain one.
+TEST(Combine, EverySixteenBitValueAddsAlikeInBlocksAndAlone) {
+  std::vector<std::uint16_t> a(1 << 16);
+  std::iota(a.begin(), a.end(), 0);
+  for (const Element element : {Element::bf16, Element::f16}) {
+    const auto value = [&](std::uint16_t bits) {
+      return element == Element::f16 ? to_float(Half{bits}) : to_float(BFloat16{bits});
+    };
+    for (const int shift : {0, 1, 777, 1 << 15}) {
+      std::vector<std::uint16_t> b = a;
+      std::rotate(b.begin(), b.begin() + shift, b.end());
+      std::vector<std::uint16_t> sums(a.size());
+      const std::array terms = {reinterpret_cast<const std::byte*>(a.data()),
+                                reinterpret_cast<const std::byte*>(b.data())};
+      auto* const target = reinterpret_cast<std::byte*>(sums.data());
+      combine_on_host(element, Reduction::sum, terms, {&target, 1}, 0, std::ssize(a));
+      for (std::int64_t i = 0; i < std::ssize(a); ++i) {
+        const std::uint16_t in_block = sums[i];
+        combine_on_host(element, Reduction::sum, terms, {&target, 1}, i, 1);
+        ASSERT_TRUE(in_block == sums[i] ||
+                    (std::isnan(value(in_block)) && std::isnan(value(sums[i]))))
+            << a[i] << " + " << b[i];
+      }
+    }
+  }
+}
+
 TEST(RouteChooser, RanksAgreeAndFollowTheLoad) {
   run_ranks(2, [](Job& job) {
     RouteChooser chooser(job.communicator(), {0, 1});
