@@ -8,6 +8,7 @@
 #include "backends/gpu/stream.h"
 #include "core/host.h"
 #include "device/plugin.h"
+#include "device/whole_step.h"
 #include "gemmate/error.h"
 
 namespace gemmate::gpu {
@@ -102,6 +103,10 @@ class GpuDevice final : public Device {
 
   std::unique_ptr<GemmPlan> plan_auto(const GemmOp& op) override {
     return make_plan(gpu_, op, "auto", route_auto);
+  }
+
+  std::unique_ptr<WholeStepPlan> claim_whole_step(const WholeStepOp& op) override {
+    return native_whole_step(gpu_, op);
   }
 
   std::string collectives_library() override { return collectives_version(); }

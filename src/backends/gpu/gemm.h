@@ -97,5 +97,6 @@ std::vector<GemmKernel> portable_kernels(const GpuTraits& gpu);
 void find_features(GpuTraits& gpu, const DeviceProperties& properties);
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu);
 Route route_auto(const GpuTraits& gpu, const GemmOp& op);
+std::unique_ptr<WholeStepPlan> native_whole_step(const GpuTraits& gpu, const WholeStepOp& op);
 
 }  // namespace gemmate::gpu

@@ -1,6 +1,7 @@
 // Which of the AMD kernels a GPU can run, and which one `auto` takes.
 
 #include "backends/gpu/amd/routes.h"
+#include "device/whole_step.h"
 #include "gemmate/error.h"
 
 namespace gemmate::gpu {
@@ -42,6 +43,10 @@ std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {
     }
   }
   return kernels;
+}
+
+std::unique_ptr<WholeStepPlan> native_whole_step(const GpuTraits&, const WholeStepOp&) {
+  return nullptr;
 }
 
 Route route_auto(const GpuTraits& gpu, const GemmOp& op) {

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "backends/gpu/nvidia/routes.h"
+#include "device/whole_step.h"
 #include "gemmate/error.h"
 
 namespace gemmate::gpu {
@@ -82,6 +83,12 @@ std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {
     for (GemmKernel& kernel : cublas_kernels(device, gpu)) kernels.push_back(std::move(kernel));
   }
   return kernels;
+}
+
+std::unique_ptr<WholeStepPlan> native_whole_step([[maybe_unused]] const GpuTraits& gpu,
+                                                 [[maybe_unused]] const WholeStepOp& op) {
+  if constexpr (has_mma) return persistent::plan_steps(gpu, op);
+  return nullptr;
 }
 
 Route route_auto(const GpuTraits& gpu, const GemmOp& op) {

@@ -32,6 +32,11 @@ void launch_hopper(Launcher& launcher, const GemmOp& op, const Tiling& tiling,
 /// f32 as three f16 products where the device finds that safe, else as route_mma_f64.
 Route route_split(const GpuTraits& gpu, const GemmOp& op);
 
+namespace persistent {
+/// Null where the kernel does not fit, or should be slower than single ops.
+std::unique_ptr<WholeStepPlan> plan_steps(const GpuTraits& gpu, const WholeStepOp& op);
+}  // namespace persistent
+
 /// "vendor" (cuBLASLt) and "cublas".
 std::vector<GemmKernel> cublas_kernels(Device& device, const GpuTraits& gpu);
 

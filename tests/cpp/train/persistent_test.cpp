@@ -1,0 +1,167 @@
+// The GPU's persistent kernel, against the same GPU with one kernel for each op.
+
+#include <cstdlib>
+
+#include "core/numbers.h"
+#include "core/text.h"
+#include "device/registry.h"
+#include "train/fixtures.h"
+
+namespace gemmate::test {
+namespace {
+
+class Persistent : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    const BackendStatus status = device_backend_status("cuda");
+    if (!status.usable) GTEST_SKIP() << "no cuda device: " << status.reason;
+    if (!served(run("on", make_data(4, 1), make_config(Precision::f32)))) {
+      GTEST_SKIP() << "this GPU has no persistent kernel";
+    }
+  }
+  void TearDown() override { unsetenv("GEMMATE_WHOLE_STEP"); }
+
+  static TrainResult run(const char* mode, const Dataset& data, TrainConfig config,
+                         const TrainState* start = nullptr) {
+    setenv("GEMMATE_WHOLE_STEP", mode, 1);
+    config.placement.devices = {"cuda"};
+    return train_on(1, data, config, {}, start);
+  }
+
+  static bool served(const TrainResult& result) {
+    return result.ranks[0].kernel.find("persistent") != std::string::npos;
+  }
+};
+
+/// Random samples of any type, with random labels or targets.
+Dataset random_data(std::mt19937& random, std::int64_t rows, std::int64_t width, DType type,
+                    std::int64_t outputs, bool classes) {
+  struct Storage {
+    Matrix features;
+    std::vector<std::uint8_t> bytes;
+    std::vector<std::int32_t> labels;
+    std::vector<float> targets;
+  };
+  const auto storage = std::make_shared<Storage>();
+  std::vector<double> values(rows * width);
+  for (double& value : values) value = std::uniform_real_distribution<double>(0, 256)(random);
+  storage->bytes.assign(values.begin(), values.end());
+  if (type != DType::u8) storage->features = Matrix(type, row_major(values.data(), rows, width));
+  Samples samples{type == DType::u8 ? row_major(storage->bytes.data(), rows, width)
+                                    : storage->features.view()};
+  for (std::int64_t i = 0; i < rows * outputs; ++i) {
+    storage->labels.push_back(static_cast<std::int32_t>(random() % outputs));
+    storage->targets.push_back(std::normal_distribution<float>()(random));
+  }
+  if (classes) samples.labels = std::span(storage->labels).first(rows);
+  if (!classes) samples.targets = row_major(storage->targets.data(), rows, outputs);
+  return {samples, samples, classes ? outputs : 0, false, storage};
+}
+
+/// The largest relative error of any weight matrix or bias vector, in the 2-norm.
+double distance(const std::vector<Layer>& got, const std::vector<Layer>& want) {
+  double largest = 0;
+  for (std::size_t layer = 0; layer < want.size(); ++layer) {
+    for (const auto member : {&Layer::weight, &Layer::bias}) {
+      const Matrix a(DType::f64, (got[layer].*member).view());
+      const Matrix b(DType::f64, (want[layer].*member).view());
+      double errors = 0;
+      double squares = 1e-300;
+      for (std::int64_t i = 0; i < a.rows() * a.cols(); ++i) {
+        const double value = static_cast<const double*>(b.view().data)[i];
+        errors += std::pow(static_cast<const double*>(a.view().data)[i] - value, 2);
+        squares += value * value;
+      }
+      if (!(std::sqrt(errors / squares) <= largest)) largest = std::sqrt(errors / squares);
+    }
+  }
+  return largest;
+}
+
+TEST_F(Persistent, FollowsThePlainPathOnRandomNetworks) {
+  std::mt19937 random(7);
+  const auto up_to = [&](int most) -> std::int64_t {
+    const int value = 1 + static_cast<int>(random() % most);
+    return random() % 3 == 0 ? round_up(value, 16)
+                             : value;  // whole tiles leave biases on their own
+  };
+  for (int trial = 0; trial < 24; ++trial) {
+    TrainConfig config = make_config(std::array{Precision::f32, Precision::bf16, Precision::f32,
+                                                Precision::f16, Precision::tf32}[trial % 5]);
+    config.hidden.resize(trial % 6 == 5 ? 0 : 1 + random() % 4);
+    for (std::int64_t& width : config.hidden) width = up_to(config.hidden.size() == 1 ? 400 : 90);
+    config.activation = std::array{Activation::relu, Activation::gelu, Activation::tanh}[trial % 3];
+    config.optimizer = random() % 2 == 0 ? Optimizer::adamw : Optimizer::sgd;
+    config.schedule = Schedule::cosine;
+    config.dropout = random() % 2 == 0 ? 0 : 0.2;
+    config.batch = up_to(trial % 4 == 0 ? 300 : 100);
+    config.learning_rate = 1e-3;
+    config.epsilon = 1e-3;  // or the sign of a gradient near zero would move a weight a whole step
+    config.data_location = random() % 3 == 0 ? DataLocation::host : DataLocation::device;
+    const std::int64_t width = up_to(trial % 2 == 0 ? 40 : 500);
+    const DType type = std::array{DType::u8, DType::f32, DType::f64}[random() % 3];
+    const std::int64_t outputs = 1 + up_to(config.hidden.empty() ? 300 : 40);
+    const bool classes = random() % 2 == 0;
+    const Dataset data =
+        random_data(random, 4 * config.batch + up_to(16), width, type, outputs, classes);
+    SCOPED_TRACE(concat("trial ", trial, ": ", width, "-", join(config.hidden, "-"), "-", outputs,
+                        ", batch ", config.batch, ", ", name_of(config.precision)));
+
+    const TrainResult got = run("on", data, config);
+    const TrainResult want = run("off", data, config);
+    ASSERT_TRUE(served(got));
+    ASSERT_FALSE(served(want));
+    const double tolerance = config.precision == Precision::f32 ? 2e-5 : 3e-2;
+    expect_same_course(got, want, tolerance / 4);
+    EXPECT_LT(distance(got.state.model.layers, want.state.model.layers), tolerance);
+    EXPECT_LT(distance(got.state.first_moment, want.state.first_moment), tolerance);
+    EXPECT_LT(distance(got.state.second_moment, want.state.second_moment), tolerance);
+  }
+}
+
+// After one step of SGD without decay, the velocity is the gradient.
+TEST_F(Persistent, Float32GradientsAreAsAccurateAsThePlainPaths) {
+  std::mt19937 random(8);
+  for (const std::int64_t width : {5, 784}) {
+    const Dataset data = random_data(random, 128, width, DType::u8, 10, true);
+    TrainConfig config = make_config(Precision::f32);
+    config.hidden = {128, 64};
+    config.batch = 128;
+    config.steps = 1;
+    config.activation = Activation::tanh;
+    config.optimizer = Optimizer::sgd;
+    config.weight_decay = 0;
+    const auto gradient = [&](const char* mode) {
+      return run(mode, data, config).state.first_moment;
+    };
+    const std::vector<Layer> persistent = gradient("on");
+    config.placement.kernels = {"tiled"};  // sums in float32, as SGEMM does
+    const std::vector<Layer> plain = gradient("off");
+    config.precision = Precision::f64;
+    const std::vector<Layer> exact = gradient("off");
+    EXPECT_LT(distance(persistent, exact), 1.5 * distance(plain, exact)) << width;
+  }
+}
+
+TEST_F(Persistent, GivesTheSameBitsAgainAndAfterResuming) {
+  const Dataset data = make_data(20000, 10, 3, 200);
+  for (const Precision precision : {Precision::f32, Precision::bf16}) {
+    TrainConfig config = make_config(precision);
+    config.hidden = {100, 30};
+    config.batch = 35;
+    config.dropout = 0.1;
+    config.steps = 1500;
+    const TrainResult unbroken = run("on", data, config);
+    EXPECT_EQ(run("on", data, config).losses, unbroken.losses);
+    config.steps = 613;
+    const TrainState middle = run("on", data, config).state;
+    config.steps = 1500;
+    const TrainResult resumed = run("on", data, config, &middle);
+    EXPECT_TRUE(served(resumed));
+    EXPECT_EQ(resumed.ranks[0].weights_hash, unbroken.ranks[0].weights_hash);
+    EXPECT_EQ(resumed.test_loss, unbroken.test_loss);
+  }
+}
+
+}  // namespace
+}  // namespace gemmate::test
