@@ -5,6 +5,7 @@ target_sources(
           gradient_exchange.cpp
           history.cpp
           inference.cpp
+          ledger.cpp
           network.cpp
           parameters.cpp
           program.cpp

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "balance/shares.h"
 #include "comm/packing.h"
@@ -66,7 +67,7 @@ Directive Coordinator::lead(const Status& mine) {
     if (rank != comm_.rank() && followers_[rank].owed++ == 0)
       followers_[rank].heard_s = now_seconds();
   }
-  request_ = mine.request;
+  request_ = std::max(mine.request, postponed_ ? request_ : TrainRequest::none);
   std::vector<Status> statuses = {mine};
   for (const int rank : std::span(group).subspan(1)) statuses.push_back(hear(rank));
   hear_parked(false);
@@ -81,7 +82,20 @@ Directive Coordinator::lead(const Status& mine) {
     return next.orders.steps == 0 || request_ == TrainRequest::stop || !next.failure.empty();
   };
   next.orders.steps = next_round_steps(mine.work);
-  if (balancer_ && !over()) next.split = rule_(*balancer_, directive_.split, age_s);
+  if (postponed_) {
+    next.split = *std::exchange(postponed_, std::nullopt);
+  } else if (balancer_ && !over()) {
+    next.split = rule_(*balancer_, directive_.split, age_s);
+  }
+  const bool checkpoint_due =
+      checkpoint_interval_s_ > 0 && age_s - last_checkpoint_s_ >= checkpoint_interval_s_;
+  // These need the state of a known step, so first comes a round that only ends the running steps.
+  if (mine.work.steps_ahead > 0 && next.failure.empty() &&
+      (request_ != TrainRequest::none || checkpoint_due || next.split != directive_.split)) {
+    postponed_ = std::exchange(next.split, directive_.split);
+    next.orders.steps = mine.work.steps_ahead;
+    return next;
+  }
   if (over() || ranks_with_rows(next.split) != group) hear_parked(true);
 
   if (over()) {
@@ -89,9 +103,7 @@ Directive Coordinator::lead(const Status& mine) {
     next.split = directive_.split;
     return next;
   }
-  next.orders.checkpoint =
-      request_ == TrainRequest::checkpoint ||
-      (checkpoint_interval_s_ > 0 && age_s - last_checkpoint_s_ >= checkpoint_interval_s_);
+  next.orders.checkpoint = request_ == TrainRequest::checkpoint || checkpoint_due;
   next.orders.send_hash = group.size() > 1 && age_s - last_hash_s_ >= hash_interval_s;
   return next;
 }
@@ -156,14 +168,18 @@ void Coordinator::review(const std::vector<Status>& statuses, Directive& next) {
 
 std::int64_t Coordinator::next_round_steps(const Work& work) const {
   const auto done = static_cast<std::int64_t>(work.loss_sums.size());
-  const double fitting = round_s * static_cast<double>(done) / work.seconds;
-  constexpr double most_steps = 4096;
+  const double fitting =
+      round_s * static_cast<double>(done) / std::max(work.seconds, work.compute_s);
+  constexpr double most_steps = 1 << 14;
+  // A lone rank reports a step while the next one runs.
+  const double least = ranks_with_rows(directive_.split).size() == 1 ? 2 : 1;
   auto steps = static_cast<std::int64_t>(
-      std::clamp(fitting, 1.0, std::min(most_steps, 16 * static_cast<double>(done))));
+      std::clamp(fitting, least, std::min(most_steps, 16 * static_cast<double>(done))));
   if (steps > 2 * Loader::most_batches) steps -= steps % Loader::most_batches;
   const std::int64_t step = history_.step() + done;
   const std::int64_t warm_up_end = history_.warm_up_end();
-  return std::min(steps, (step < warm_up_end ? warm_up_end : timetable_.total_steps()) - step);
+  return std::min(work.steps_ahead + steps,
+                  (step < warm_up_end ? warm_up_end : timetable_.total_steps()) - step);
 }
 
 void Coordinator::hand_over(int from) {

@@ -24,7 +24,7 @@ struct Status {
 /// What the leader tells every rank after each round.
 struct Directive {
   struct Orders {
-    std::int64_t steps = 1;  ///< in the next round; with 0 the run is over
+    std::int64_t steps = 1;  ///< in the next round, running ones included; with 0 the run is over
     bool checkpoint = false;
     bool send_hash = false;
     double seconds = 0;  ///< this and the next are of the round that ended
@@ -80,6 +80,7 @@ class Coordinator {
   Directive directive_;
   std::vector<Follower> followers_;
   TrainRequest request_ = TrainRequest::none;
+  std::optional<std::vector<std::int64_t>> postponed_;  // the split, once the running steps end
   double last_meeting_s_;  // on this rank's clock; the next two are on the history's
   double last_checkpoint_s_ = 0;
   double last_hash_s_ = 0;

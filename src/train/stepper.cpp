@@ -10,6 +10,8 @@
 namespace gemmate {
 namespace {
 
+constexpr double never = std::numeric_limits<double>::infinity();
+
 // One launch and one copy for many steps matter only when steps are short.
 std::int64_t steps_in_a_burst(const Network& network, std::int64_t step_rows,
                               const WholeStepPlan* whole, bool resident) {
@@ -35,21 +37,21 @@ Stepper::Stepper(const Wiring& wiring, Engine& engine, Replica& replica, const T
       loader_(engine.device, samples, scaling,
               {config.precision,
                burst_steps_ * std::min(replica.network().capacity(), timetable_.full_rows()),
-               resident, wiring.seat.threads, burst_steps_, config.shift, samples.image_width}) {
-  const std::int64_t bytes = burst_steps_ * std::int64_t{sizeof(LossTotals)};
-  for (Outcome& outcome : outcomes_) {
-    outcome.totals = engine.device.allocate(bytes);
-    outcome.totals_on_host = engine.device.allocate_pinned(bytes);
-    for (auto& mark : outcome.marks) mark = engine.device.create_event();
-    outcome.copied = engine.device.create_event();
-  }
-}
+               resident, wiring.seat.threads, burst_steps_, config.shift, samples.image_width}),
+      ledger_(engine.device, track_, burst_steps_) {}
 
 Work Stepper::run(const std::vector<std::int64_t>& split, std::int64_t first_step,
                   std::int64_t steps, double most_s) {
+  const double start = now_seconds();
+  const std::int64_t ahead = ledger_.steps_ahead();
   set_split(split);
-  return run_bursts(plan_bursts(split, first_step, steps),
-                    alone() ? most_s : std::numeric_limits<double>::infinity());
+  if (steps > ahead) {
+    start_bursts(plan_bursts(split, first_step + ahead, steps - ahead),
+                 alone() ? start + most_s : never);
+  }
+  Work work = ledger_.take(steps <= ahead || !alone());
+  work.seconds = now_seconds() - start;
+  return work;
 }
 
 double Stepper::probe(std::int64_t rows) {
@@ -58,7 +60,8 @@ double Stepper::probe(std::int64_t rows) {
   set_split(split);
   std::vector<std::vector<Pass>> bursts;
   for (const Pass& pass : passes_of(0, 0, rows)) bursts.push_back({pass});
-  return run_bursts(bursts, std::numeric_limits<double>::infinity()).compute_s;
+  start_bursts(bursts, never);
+  return ledger_.take(true).compute_s;
 }
 
 void Stepper::set_split(const std::vector<std::int64_t>& split) {
@@ -144,8 +147,7 @@ StepBatches Stepper::batches_of(const Burst& burst, int index, std::int64_t step
   batches.steps = steps;
   batches.step_rows = shape.step_rows;
   batches.accumulate = !shape.first;
-  batches.totals =
-      reinterpret_cast<LossTotals*>(outcomes_[burst.delivery.slot].totals.get()) + index;
+  batches.totals = ledger_.totals(burst.delivery.slot) + index;
   return batches;
 }
 
@@ -155,7 +157,7 @@ void Stepper::add_pass(std::vector<Program>& programs, const Burst& burst, int i
   const PassShape& shape = burst.passes[index].shape;
   const PassInput input{burst.delivery, index, index * shape.rows, shape.rows};
   Network& network = replica_.network();
-  auto* totals = reinterpret_cast<LossTotals*>(outcomes_[input.delivery.slot].totals.get()) + index;
+  auto* totals = ledger_.totals(input.delivery.slot) + index;
   WholeStepPlan* const whole = whole_.gradients_only();
   if (whole != nullptr) {
     programs.back().add(*whole, batches_of(burst, index, 1));
@@ -192,37 +194,21 @@ const std::vector<Program>& Stepper::programs_for(const Burst& burst) {
   return programs_[key] = std::move(programs);
 }
 
-void Stepper::harvest(Outcome& outcome, std::int64_t first_step, Work& work) {
-  if (outcome.steps.empty()) return;
-  const Span span("wait for the device");
-  outcome.copied->wait();
-  track_.add("compute", *outcome.marks[0], *outcome.marks[1]);
-  if (outcome.updated_apart) track_.add("update", *outcome.marks[2], *outcome.marks[3]);
-  const auto* totals = reinterpret_cast<const LossTotals*>(outcome.totals_on_host.get());
-  for (const std::int64_t step : outcome.steps) work.loss_sums[step - first_step] += totals++->loss;
-  work.compute_s += outcome.marks[1]->seconds_since(*outcome.marks[0]);
-  if (outcome.updated_apart) work.compute_s += outcome.marks[3]->seconds_since(*outcome.marks[2]);
-  outcome.steps.clear();
-}
-
-void Stepper::update_with_group(const Burst& burst, const Program& whole_update, Outcome& outcome) {
+void Stepper::update_with_group(const Burst& burst, const Program& whole_update,
+                                Ledger::Entry& entry) {
   const Span span(track_.enqueueing("update"));
   exchange_ ? exchange_->finish() : shared_update_->meet();
-  engine_.stream->mark(*outcome.marks[2]);
+  engine_.stream->mark(*entry.marks[2]);
   exchange_ ? whole_update.run() : shared_update_->update(burst.delivery.scalars);
-  engine_.stream->mark(*outcome.marks[3]);
+  engine_.stream->mark(*entry.marks[3]);
   if (exchange_) return;
   shared_update_->meet();
   replica_.network().refresh_cast_weights();
 }
 
-Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double most_s) {
-  const double start = now_seconds();
-  const std::int64_t first_step = bursts.front().front().step;
+void Stepper::start_bursts(const std::vector<std::vector<Pass>>& bursts, double deadline) {
   Stream& stream = *engine_.stream;
-  Work work;
   std::optional<Burst> next = load(bursts.front());
-  int slot = 0;
   for (std::size_t i = 1; next; ++i) {
     const Burst burst = std::move(*next);
     const Span span(track_.enqueueing("compute"));
@@ -230,18 +216,14 @@ Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double mo
     const bool whole = runs_whole(burst.passes.front().shape);
     const std::span<const Program> programs =
         whole ? std::span<const Program>() : programs_for(burst);
-    slot = burst.delivery.slot;
-    Outcome& outcome = outcomes_[slot];
-    harvest(outcome, first_step, work);
-    work.loss_sums.resize(burst.passes.back().step + 1 - first_step);
-    for (const Pass& pass : burst.passes) {
-      outcome.steps.push_back(pass.step);
-      work.rows += pass.shape.rows;
-    }
+    Ledger::Entry& entry = ledger_.open(burst.delivery.slot);
+    entry.passes = std::ssize(burst.passes);
+    entry.rows = entry.passes * burst.passes.front().shape.rows;
+    entry.ends_steps = ends_step;
 
     if (exchange_ && ends_step) exchange_->choose_routes();
     loader_.acquire(burst.delivery, stream);
-    stream.mark(*outcome.marks[0]);
+    stream.mark(*entry.marks[0]);
     if (whole) {
       engine_.kernels_used.insert(whole_.with_update()->kernel());
       whole_.with_update()->enqueue(stream, batches_of(burst, 0, std::ssize(burst.passes)));
@@ -250,25 +232,17 @@ Work Stepper::run_bursts(const std::vector<std::vector<Pass>>& bursts, double mo
     } else {
       programs.front().run();
     }
-    stream.mark(*outcome.marks[1]);
+    stream.mark(*entry.marks[1]);
 
     // While a GPU computes, the host prepares what comes next.
-    const bool more = i < bursts.size() && (!ends_step || now_seconds() - start < most_s);
+    const bool more = i < bursts.size() && (!ends_step || now_seconds() < deadline);
     next = more ? std::optional(load(bursts[i])) : std::nullopt;
 
-    outcome.updated_apart = ends_step && !alone();
-    if (outcome.updated_apart) update_with_group(burst, programs.back(), outcome);
-    stream.copy(outcome.totals_on_host.get(), outcome.totals.get(),
-                static_cast<std::int64_t>(burst.passes.size() * sizeof(LossTotals)));
-    stream.mark(*outcome.copied);
+    entry.updated_apart = ends_step && !alone();
+    if (entry.updated_apart) update_with_group(burst, programs.back(), entry);
+    ledger_.close(entry);
     loader_.release(burst.delivery, stream);
   }
-  // Oldest first, so that a step's passes are added in one order.
-  for (int age = 1; age <= Loader::slots; ++age) {
-    harvest(outcomes_[(slot + age) % Loader::slots], first_step, work);
-  }
-  work.seconds = now_seconds() - start;
-  return work;
 }
 
 }  // namespace gemmate

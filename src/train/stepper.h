@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <compare>
 #include <map>
 #include <optional>
@@ -9,6 +8,7 @@
 #include "data/sample_order.h"
 #include "device/device_track.h"
 #include "train/gradient_exchange.h"
+#include "train/ledger.h"
 #include "train/replica.h"
 #include "train/settings.h"
 #include "train/shared_update.h"
@@ -17,23 +17,16 @@
 
 namespace gemmate {
 
-/// What one rank did in some steps.
-struct Work {
-  std::vector<double> loss_sums;  ///< over this rank's rows, one for each step
-  std::int64_t rows = 0;
-  double compute_s = 0;
-  double seconds = 0;
-};
-
 /// Runs training steps on this rank. The host stays ahead of the device, and waits for it only when
-/// a call ends or gradients are needed.
+/// gradients are needed.
 class Stepper {
  public:
   Stepper(const Wiring& wiring, Engine& engine, Replica& replica, const TrainConfig& config,
           const Samples& samples, const Scaling& scaling, bool resident);
 
   /// Collective over the ranks that have rows in `split`, which divides a full step. A rank that
-  /// works alone may stop early, after `most_s`.
+  /// works alone may stop early, after `most_s`, and leaves its last steps running. They count
+  /// among the `steps` of the next call, which waits for them if it has no others to start.
   Work run(const std::vector<std::int64_t>& split, std::int64_t first_step, std::int64_t steps,
            double most_s);
 
@@ -59,26 +52,16 @@ class Stepper {
     std::vector<Pass> passes;
     Delivery delivery;
   };
-  /// What a burst leaves behind, in its slot.
-  struct Outcome {
-    std::vector<std::int64_t> steps;
-    Buffer totals;
-    Buffer totals_on_host;
-    std::array<std::unique_ptr<Event>, 4> marks;  // around the passes, then around the update
-    bool updated_apart = false;
-    std::unique_ptr<Event> copied;
-  };
 
   std::vector<Pass> passes_of(std::int64_t step, std::int64_t first_row, std::int64_t rows) const;
   std::vector<std::vector<Pass>> plan_bursts(const std::vector<std::int64_t>& split,
                                              std::int64_t first_step, std::int64_t steps) const;
-  Work run_bursts(const std::vector<std::vector<Pass>>& bursts, double most_s);
+  void start_bursts(const std::vector<std::vector<Pass>>& bursts, double deadline);
   Burst load(const std::vector<Pass>& passes);
   const std::vector<Program>& programs_for(const Burst& burst);
   void add_pass(std::vector<Program>& programs, const Burst& burst, int index);
-  void harvest(Outcome& outcome, std::int64_t first_step, Work& work);
   void set_split(const std::vector<std::int64_t>& split);
-  void update_with_group(const Burst& burst, const Program& whole_update, Outcome& outcome);
+  void update_with_group(const Burst& burst, const Program& whole_update, Ledger::Entry& entry);
   bool runs_whole(const PassShape& shape) const;
   StepBatches batches_of(const Burst& burst, int index, std::int64_t steps) const;
   bool alone() const { return group_.size() == 1; }
@@ -91,13 +74,13 @@ class Stepper {
   WholeSteps whole_;
   std::int64_t burst_steps_;
   Loader loader_;
-  std::array<Outcome, Loader::slots> outcomes_;
+  DeviceTrack track_{engine_.device};
+  Ledger ledger_;
   std::vector<int> group_;
   // A group of several ranks has one of these two.
   std::optional<GradientExchange> exchange_;
   std::optional<SharedUpdate> shared_update_;
   std::map<std::pair<int, std::vector<PassShape>>, std::vector<Program>> programs_;
-  DeviceTrack track_{engine_.device};
   std::vector<std::int64_t> burst_rows_;
   std::vector<StepScalars> burst_scalars_;
 };

@@ -1,9 +1,11 @@
+#include <atomic>
 #include <numbers>
 
 #include "device/registry.h"
 #include "support/errors.h"
+#include "train/coordinator.h"
 #include "train/fixtures.h"
-#include "train/timetable.h"
+#include "train/trainer.h"
 
 namespace gemmate::test {
 namespace {
@@ -79,6 +81,49 @@ TEST_P(OnDevice, SharesAJobWithCpuRanksAndKeepsTheSameBits) {
   }
 }
 
+// A lone GPU rank meets while later steps run. f64 takes graphs, and f32 the persistent kernel.
+TEST_P(OnDevice, CheckpointsAndStopsWaitForRunningSteps) {
+  const Dataset data = make_data(700, 5);
+  for (const auto& [precision, accumulate] :
+       {std::pair{Precision::f64, 1}, {Precision::f32, 1}, {Precision::f32, 5}}) {
+    TrainConfig config = here(make_config(precision));
+    config.batch = accumulate == 1 ? 16 : 130;
+    config.accumulate = accumulate;
+    config.steps = 1000000;
+    int polls = 0;
+    std::vector<TrainState> saved;
+    const TrainHooks hooks{
+        .poll = [&] { return ++polls == 5 ? TrainRequest::stop : TrainRequest::checkpoint; },
+        .checkpoint = [&](const TrainState& state) { saved.push_back(state); }};
+    const TrainResult stopped = train_on(1, data, config, hooks);
+    EXPECT_EQ(std::ssize(stopped.losses), saved.back().step);
+    EXPECT_TRUE(stopped.stopped);
+    ASSERT_GE(saved.size(), 3);
+    config.steps = saved.back().step;
+    for (const TrainState* start : std::array<const TrainState*, 2>{nullptr, &saved.end()[-2]}) {
+      EXPECT_EQ(train_on(1, data, config, {}, start).ranks[0].weights_hash,
+                stopped.ranks[0].weights_hash);
+    }
+  }
+}
+
+TEST_P(OnDevice, ALoneRankEndsItsRunningStepsBeforeOthersJoin) {
+  const Dataset data = make_data(700, 5);
+  TrainConfig config = make_config();
+  config.steps = 1500;
+  config.learning_rate = 1e-4;
+  const TrainResult reference = train_on(1, data, config);
+  config.placement.devices = {"cpu", GetParam()};
+  config.balance = Balance::parse("auto");
+  std::atomic<int> round = 0;
+  const SplitRule rule = [&](auto&&...) {
+    return round++ % 3 == 2 ? std::vector<std::int64_t>{4, 12} : std::vector<std::int64_t>{0, 16};
+  };
+  run_ranks(2, [&](Job& job) {
+    expect_same_course(train_by_rule(job, data, config, {}, nullptr, rule), reference, 1e-9);
+  });
+}
+
 TEST_P(OnDevice, PredictGivesTheReportedAccuracy) {
   const Dataset data = make_data(64, 2500);
   const TrainResult result = train_on(1, data, here(make_config(Precision::f32)));
@@ -113,6 +158,28 @@ TEST(Train, RefusesWhatCannotRun) {
   EXPECT_TRUE(refuses("row 1, column 2", [](auto& data, auto&) {
     static_cast<float*>(const_cast<void*>(data.train.features.data))[9] = NAN;
   }));
+}
+
+TEST(Coordinator, PostponesARequestUntilRunningStepsEnd) {
+  run_ranks(1, [](Job& job) {
+    TrainConfig config = make_config();
+    config.steps = 100000;
+    const Timetable timetable(config, 1600);
+    History history(timetable, 0);
+    Coordinator coordinator(job.communicator(), timetable, history, {16}, std::nullopt, {}, 0);
+    const auto meet = [&](std::size_t done, std::int64_t ahead, TrainRequest request) {
+      coordinator.meet({{std::vector<double>(done, 1), 16, 1e-3, 1e-3, ahead}, request});
+      return std::pair{coordinator.directive().orders.steps,
+                       coordinator.directive().orders.checkpoint};
+    };
+    using Orders = std::pair<std::int64_t, bool>;
+    EXPECT_EQ(meet(1, 7, TrainRequest::none), Orders(7 + 16, false));
+    EXPECT_EQ(meet(20, 3, TrainRequest::checkpoint), Orders(3, false));
+    EXPECT_EQ(meet(3, 0, TrainRequest::none), Orders(48, true));
+    EXPECT_EQ(meet(40, 8, TrainRequest::stop), Orders(8, false));
+    EXPECT_EQ(meet(8, 0, TrainRequest::none), Orders(0, false));
+    EXPECT_EQ(history.step(), 72);
+  });
 }
 
 TEST(Timetable, CoversEachEpochOnceAndFollowsTheCosine) {
