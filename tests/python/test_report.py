@@ -12,8 +12,7 @@ import pytest
 
 from gemmate import InputError
 from gemmate.report import drawing, text, write_report
-from gemmate.report.document import SpeedupChart, StackChart
-from reports import FIXTURES, column, edited, report_on
+from reports import FIXTURES, column, edited, named, report_on, write_sweep
 
 CHARTS = {
     "train": {"loss", "rank-times", "shares"},
@@ -149,10 +148,12 @@ def test_names_stay_text(tmp_path):
     assert all((out / link).exists() for link in links)
 
 
-def test_each_kind_of_chart_is_drawn():
-    report = report_on(FIXTURES / "bench-all/gemm", FIXTURES / "matmul")
-    for kind in (SpeedupChart, StackChart):
-        chart = next(chart for chart in report.charts if isinstance(chart, kind))
+@pytest.mark.filterwarnings("error")
+def test_each_kind_of_chart_is_drawn(tmp_path):
+    one_size = write_sweep(tmp_path / "sweep.txt", 10)
+    report = report_on(FIXTURES / "bench-all", FIXTURES / "matmul")
+    charts = [named(report.charts, name) for name in ("stages", "rank-times", "shares")]
+    for chart in (*charts, report_on(one_size).charts[-1]):
         picture = drawing.draw(chart)
         assert picture.png.startswith(b"\x89PNG")
         assert chart.title in ElementTree.fromstring(picture.svg).itertext()

@@ -149,3 +149,10 @@ def test_a_runs_own_utilisation_and_shares(tmp_path):
     assert column(report, "utilization-summary", "peak memory") == [2, None]
     first, second = named(report.charts, "shares").lines
     assert (first.y, second.low, second.y) == ([50, 25, 25], [50, 25, 25], [100] * 3)
+
+
+def test_a_run_that_diverged_keeps_its_first_losses(tmp_path):
+    history = {"first_step": 1, "steps_per_point": 10, "values": [2, 50, 1e300, *[None] * 500]}
+    report = report_on(edited(tmp_path, "train", loss_history=history))
+    assert named(report.charts, "loss").lines[0].y == [2, 50]
+    assert "diverged near step 21" in report.problems[0]

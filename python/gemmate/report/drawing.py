@@ -64,7 +64,11 @@ class Picture:
 
 
 def _wrapped(text: str, width: int, lines: int = 3) -> str:
-    return textwrap.fill(units.visible(text), width, max_lines=lines, placeholder="…")
+    """What is too long loses its middle, since names tend to differ at their ends."""
+    text, room = units.visible(text), width * lines - 8 * (lines - 1)
+    if len(text) > room:
+        text = f"{text[: room // 2]}…{text[1 - room // 2 :]}"
+    return textwrap.fill(text, width)
 
 
 def _finish_ruler(ruler: Ruler, axis: Axis) -> None:
@@ -133,9 +137,9 @@ def _mark_periods(axes: Axes, periods: Sequence[Period]) -> None:
 
 
 def _draw_lines(axes: Axes, chart: LineChart) -> Legend:
-    handles = [(_plot(axes, line), line.label) for line in chart.lines]
     axes.set_xscale("log" if chart.x.log else "linear")
     axes.set_yscale("log" if chart.y.log else "linear")
+    handles = [(_plot(axes, line), line.label) for line in chart.lines]
     axes.set(xlim=chart.x.limits, ylim=chart.y.limits)
     _finish_ruler(axes.xaxis, chart.x)
     _finish_ruler(axes.yaxis, chart.y)
@@ -240,6 +244,7 @@ def draw(chart: Chart) -> Picture:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         # The SVG keeps such letters as text, for the browser's fonts.
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        warnings.filterwarnings("ignore", "Attempting to set identical")  # a lone point
         figure = _figure(chart)
         figure.savefig(png, format="png", dpi=150, pil_kwargs={"compress_level": 3})
         figure.set_layout_engine(None)  # laying out takes as long as drawing

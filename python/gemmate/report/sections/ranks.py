@@ -20,7 +20,7 @@ def _time_axis() -> Axis:
 def _shares(result: Result) -> LineChart:
     changes, metrics = result.each("shares"), result.part("metrics")
     times = [change["seconds"] for change in changes]
-    end = sum(metrics.get("repeat_seconds") or [metrics.get("seconds") or 0])
+    end = sum(metrics.get("repeat_seconds") or [metrics["seconds"]])
     times.append(max(end, *times))
     lines, below = [], [0.0] * len(times)
     for index, rank in enumerate(result.each("ranks")):
@@ -29,7 +29,7 @@ def _shares(result: Result) -> LineChart:
         label = f"rank {rank['rank']}, {rank['device']}" * (index < _MOST_NAMED)
         lines.append(Line(label, times, tops, index, "area", low=below))
         below = tops
-    x = Axis("time", show=units.duration_tick, limits=(0, times[-1] or None))
+    x = Axis("time", show=units.duration_tick, limits=(0, times[-1]))
     y = Axis("share of the work (%)", limits=(0, 100))
     caption = "Stacked, with rank 0 at the bottom."
     return LineChart("shares", joined("Shares over time", result.label), caption, x, y, lines)
@@ -76,7 +76,9 @@ def section(results: list[Result]) -> Section:
     made.charts += [
         _shares(result)
         for result in results
-        if result.each("shares") and len(result.each("ranks")) > 1
+        if result.each("shares")
+        and result.part("metrics").get("seconds")
+        and len(result.each("ranks")) > 1
     ]
     made.charts += [_phases(result) for result in results if result.each("phases")]
     columns = {"run": TEXT, "rank": COUNT, "track": TEXT, "phase": TEXT}

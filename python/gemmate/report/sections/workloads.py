@@ -7,13 +7,17 @@ from gemmate.report.timing import over_first, timing
 from gemmate.report.units import ACCURACY, COUNT, ERROR, FLOPS, NUMBER, RATIO, SECONDS, SPREAD, TEXT
 
 _MOST_POINTS = 120
+_DIVERGED = 1e30
 
 
-def _loss_line(result: Result, style: int) -> Line:
+def _loss_line(result: Result, style: int, problems: list[str]) -> Line:
     history = result.part("loss_history")
     first, stride, values = history["first_step"], history["steps_per_point"], history["values"]
     steps = [first + stride * index for index in range(len(values))]
-    return thinned(Line(result.label, steps, values, style), _MOST_POINTS)
+    wild = (index for index, loss in enumerate(values) if loss is None or loss > _DIVERGED)
+    if (end := next(wild, None)) is not None:
+        problems.append(f"{result.name} diverged near step {steps[end]:,}; try a lower --lr")
+    return thinned(Line(result.label, steps[:end], values[:end], style), _MOST_POINTS)
 
 
 def _training_headlines(result: Result) -> list[Headline]:
@@ -47,8 +51,8 @@ def training(results: list[Result]) -> Section:
             ]
         )
         made.headlines += _training_headlines(result)
-        if any(result.part("loss_history").get("values", ())):
-            lines.append(_loss_line(result, len(lines)))
+        line = _loss_line(result, len(lines), made.problems)
+        lines += [line] * (len(line.x) > 1)
     columns = {"run": TEXT, "hidden": TEXT, "batch": COUNT, "precision": TEXT, "steps": COUNT}
     columns |= {
         "step": SECONDS,
@@ -60,7 +64,10 @@ def training(results: list[Result]) -> Section:
     made.tables.append(Table("training", "Training", columns, rows))
     if lines:
         caption = "Lines are means, and bands span the steps." * any(line.low for line in lines)
-        x, y = Axis("step"), Axis("training loss", log=True)
+        x, y = (
+            Axis("step"),
+            Axis("training loss", log=all(min(line.low or line.y) > 0 for line in lines)),
+        )
         made.charts.append(LineChart("loss", "Loss", caption, x, y, lines))
     return made
 
