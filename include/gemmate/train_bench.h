@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string>
 #include <vector>
 
 #include "gemmate/train.h"
@@ -34,19 +36,11 @@ struct StepTimes {
 /// Times train() itself, shuffling and loading included, for about `seconds` after a warm-up.
 StepTimes time_steps(Job& job, const Workload& workload, TrainConfig config, double seconds);
 
-struct EpochRecord {
-  double seconds = 0;  ///< of training so far, without the tests
-  double accuracy = 0;
-};
-
-struct Learning {
-  std::vector<EpochRecord> epochs;
-  std::int64_t device_bytes = 0;  ///< on rank 0: the most by which its GPU's free memory fell
-};
-
-/// Trains for config.epochs, one call of train() for each, and so tests after each.
-Learning learn_by_epochs(Job& job, const Workload& workload, TrainConfig config,
-                         const std::function<void(const EpochRecord&)>& report = {});
+/// Trains for config.epochs, with one call of train() and so one test for each. `report` gets the
+/// seconds of training so far, without the tests, and the accuracy. On rank 0, returns the most
+/// bytes by which its GPU's free memory fell.
+std::int64_t learn_by_epochs(Job& job, const Workload& workload, TrainConfig config,
+                             const std::function<void(double seconds, double accuracy)>& report);
 
 /// Seconds a batch for shuffled, shifted and standardised batches to be ready on the device, over
 /// one epoch for each sample. Uses the first device and thread count of the placement. The first

@@ -17,14 +17,6 @@ void bind_train_bench(nb::module_& module) {
       .def_ro("first_loss", &StepTimes::first_loss)
       .def_ro("ranks", &StepTimes::ranks);
 
-  nb::class_<EpochRecord>(module, "EpochRecord")
-      .def_ro("seconds", &EpochRecord::seconds)
-      .def_ro("accuracy", &EpochRecord::accuracy);
-
-  nb::class_<Learning>(module, "Learning")
-      .def_ro("epochs", &Learning::epochs, nb::rv_policy::copy)
-      .def_ro("device_bytes", &Learning::device_bytes);
-
   nb::class_<SyncTimes>(module, "SyncTimes")
       .def_ro("bytes", &SyncTimes::bytes)
       .def_ro("route", &SyncTimes::route)

@@ -92,17 +92,16 @@ StepTimes time_steps(Job& job, const Workload& workload, TrainConfig config, dou
   return times;
 }
 
-Learning learn_by_epochs(Job& job, const Workload& workload, TrainConfig config,
-                         const std::function<void(const EpochRecord&)>& report) {
+std::int64_t learn_by_epochs(Job& job, const Workload& workload, TrainConfig config,
+                             const std::function<void(double, double)>& report) {
   const Seat seat = take_seat(job.communicator(), config.placement, config.precision);
-  Learning learning;
+  std::int64_t device_bytes = 0;
   TrainHooks hooks;
   // At the end of a call its buffers still stand, and the clock has stopped.
   const std::int64_t free_before = seat.device->free_memory();
   if (!seat.device->info().is_cpu()) {
     hooks.checkpoint = [&](const TrainState&) {
-      learning.device_bytes =
-          std::max(learning.device_bytes, free_before - seat.device->free_memory());
+      device_bytes = std::max(device_bytes, free_before - seat.device->free_memory());
     };
   }
   config.steps.reset();
@@ -114,10 +113,9 @@ Learning learn_by_epochs(Job& job, const Workload& workload, TrainConfig config,
     result = train(job, workload.data, config, hooks,
                    config.epochs == 1 ? &workload.start : &result.state);
     seconds += result.seconds;
-    learning.epochs.push_back({seconds, result.test_accuracy});
-    if (report) report(learning.epochs.back());
+    report(seconds, result.test_accuracy);
   }
-  return learning;
+  return device_bytes;
 }
 
 }  // namespace gemmate

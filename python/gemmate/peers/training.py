@@ -123,6 +123,7 @@ class Training:
         self._batch, self._optimizer = batch, optimizer
         self._mine = slice(batch * rank // size, batch * (rank + 1) // size)
         self._forms: dict[str, _Form] = {}
+        self._shuffler = torch.Generator()
 
     def _samples(self, folder: str, part: str, storage: torch.dtype) -> tuple[Tensor, Tensor]:
         like = {"device": session.own_device(), "dtype": self._layers[0][0].dtype}
@@ -151,31 +152,37 @@ class Training:
         batches = list(zip(*map(self._mine_of, self._train), strict=True))
         return session.sample(self._forms[form].bare_step(batches), seconds)
 
-    def learn(self, form: str, epochs: int) -> dict[str, Any]:
-        """Shuffled epochs from the first weights, with a test after each. Then drops the form."""
-        made = self._forms.pop(form)
-        x, y = self._train
-        shuffler = torch.Generator().manual_seed(0)
-        if x.is_cuda and session.rank_and_size()[1] == 1:
-            shuffler = torch.Generator(x.device).manual_seed(0)
-
-        def run_epoch() -> None:
-            order = torch.randperm(len(x), generator=shuffler, device=shuffler.device)
-            for rows in self._mine_of(order.to(x.device)):
-                made.step_on_rows(x, y, rows)
-
-        made.restart()
-        torch.randperm(len(x), device=shuffler.device)  # loads its kernels
+    def start_learning(self, form: str) -> None:
+        """From the first weights, with no other form in memory."""
+        x = self._train[0]
+        self._forms = {form: self._forms[form]}
+        self._forms[form].restart()
+        # Ranks must draw one order, which only the CPU's generator gives on any mix of devices.
+        self._shuffler = torch.Generator(x.device if session.rank_and_size()[1] == 1 else "cpu")
+        self._shuffler.manual_seed(0)
+        self._shuffled()  # loads its kernels
+        gc.collect()
         if x.is_cuda:
-            gc.collect()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        seconds, accuracies = [], []
-        for _ in range(epochs):
-            seconds.append(session.seconds_for(run_epoch))
-            accuracies.append(self._accuracy(made.module))
-        device_bytes = torch.cuda.max_memory_reserved() if x.is_cuda else None
-        return {"seconds": seconds, "accuracies": accuracies, "device_bytes": device_bytes}
+
+    def _shuffled(self) -> list[Tensor]:
+        x = self._train[0]
+        order = torch.randperm(len(x), generator=self._shuffler, device=self._shuffler.device)
+        return self._mine_of(order.to(x.device))
+
+    def learn_epoch(self, form: str) -> dict[str, Any]:
+        made, (x, y) = self._forms[form], self._train
+
+        def run_epoch() -> None:
+            for rows in self._shuffled():
+                made.step_on_rows(x, y, rows)
+
+        return {
+            "seconds": session.seconds_for(run_epoch),
+            "accuracy": self._accuracy(made.module),
+            "device_bytes": torch.cuda.max_memory_reserved() if x.is_cuda else None,
+        }
 
     @torch.no_grad()
     def _accuracy(self, module: _Scored) -> float:

@@ -21,7 +21,8 @@ def _compare(stage: Stage, case: Case, turns: int) -> Entry:
 
     peers = [peer_entry(form.name, partial(prepare, form)) for form in forms_of(stage)]
     samples_s: list[float] = []
-    for _ in range(turns):
+    for turn in range(1, turns + 1):
+        stage.run.say(f"Timing, turn {turn} of {turns}")
         ours = _core.time_steps(stage.run.job, case.prepared, case.config, stage.seconds)
         samples_s += ours.samples_s
         for peer in (peer for peer in peers if not peer["skipped"]):

@@ -4,50 +4,68 @@ import math
 import os
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import Annotated
 
 from typer import Option
 
-from gemmate import _core, results
+from gemmate import _core
 from gemmate.cli import options
 from gemmate.cli.bench import flags
 from gemmate.cli.bench.forms import Form, Rival, forms_of
 from gemmate.cli.bench.memory import PeakMemory
 from gemmate.cli.bench.stage import Case, Entry, Stage, peer_entry, start_stage, timing
+from gemmate.cli.run import Run
+
+_SECONDS_BETWEEN_LINES = 5
+
+
+class _History:
+    """One side's accuracy after each epoch, which it also shows now and then."""
+
+    def __init__(self, run: Run, name: str, epochs: int) -> None:
+        self._run, self._epochs = run, epochs
+        self._shown_s = 0.0
+        self.points: list[Entry] = []
+        run.say(f"Training with {name}")
+
+    def add(self, seconds: float, accuracy: float) -> None:
+        self.points.append({"seconds": seconds, "accuracy": accuracy})
+        if seconds >= self._shown_s + _SECONDS_BETWEEN_LINES:
+            self._shown_s = seconds
+            self._run.say(f"epoch {len(self.points)}/{self._epochs}  accuracy {accuracy:.2%}")
 
 
 def _ours(stage: Stage, case: Case) -> Entry:
-    run = stage.run
-
-    def show(record: _core.EpochRecord) -> None:
-        run.log(f"accuracy {record.accuracy:.2%} after {record.seconds:.3f} s")
-
-    steps = _core.time_steps(run.job, case.prepared, case.config, 2 * stage.seconds)
+    job, history = stage.run.job, _History(stage.run, "gemmate", case.config.epochs)
+    steps = _core.time_steps(job, case.prepared, case.config, 2 * stage.seconds)
     with PeakMemory(os.getpid()) as memory:
-        learning = _core.learn_by_epochs(run.job, case.prepared, case.config, show)
+        device_bytes = _core.learn_by_epochs(job, case.prepared, case.config, history.add)
     return {
         **stage.conditions(steps),
         **timing(steps.samples_s),
-        "accuracy_history": results.plain(learning.epochs),
+        "accuracy_history": history.points,
         "peak_memory_bytes": memory.bytes,
-        "peak_device_bytes": learning.device_bytes or None,
+        "peak_device_bytes": device_bytes or None,
     }
 
 
 def _theirs(stage: Stage, case: Case, rival: Rival, form: Form) -> Entry:
-    losses = rival.prepare(form)
-    stage.run.say(f"Training with {form.name}")
-    with PeakMemory(stage.pytorch().pid) as memory:
-        learning = stage.pytorch()("learn", form=form.name, epochs=case.config.epochs)
+    pytorch, losses = stage.pytorch(), rival.prepare(form)
+    history = _History(stage.run, form.name, case.config.epochs)
+    pytorch("start_learning", form=form.name)
+    epochs_s = []
+    with PeakMemory(pytorch.pid) as memory:
+        for _ in range(case.config.epochs):
+            epoch = pytorch("learn_epoch", form=form.name)
+            epochs_s.append(epoch["seconds"])
+            history.add(sum(epochs_s), epoch["accuracy"])
     steps = case.prepared.data.train.size // case.batch
-    history = zip(accumulate(learning["seconds"]), learning["accuracies"], strict=True)
     return {
-        **timing([seconds / steps for seconds in learning["seconds"]]),
+        **timing([seconds / steps for seconds in epochs_s]),
         "first_losses": losses,
-        "accuracy_history": [{"seconds": time, "accuracy": score} for time, score in history],
+        "accuracy_history": history.points,
         "peak_memory_bytes": memory.bytes,
-        "peak_device_bytes": learning["device_bytes"],
+        "peak_device_bytes": epoch["device_bytes"],
     }
 
 
@@ -58,7 +76,6 @@ def _compare(stage: Stage, case: Case, target: float | None) -> Entry:
         for form in forms_of(stage)
     ]
     stage.end_pytorch()  # so that this case's memory does not count in the next
-    stage.run.say("Training with gemmate")
     entry = {**case.entry(), **_ours(stage, case), "first_losses": rival.losses, "peers": peers}
     sides = [side for side in (entry, *peers) if side["median_s"]]
     if target is None and sides:
