@@ -68,14 +68,21 @@ def train(gemmate, digits):
     return Training(gemmate, digits)
 
 
-@pytest.fixture
-def run_torch(gemmate, tmp_path):
-    """As `gemmate`, but runs a script in a Python that has PyTorch, and sees this gemmate."""
+@pytest.fixture(scope="session")
+def torch_python():
     python = os.environ.get("GEMMATE_TORCH_PYTHON") or (find_spec("torch") and sys.executable)
     if not python:
         pytest.skip("no PyTorch: install it, or set GEMMATE_TORCH_PYTHON to a Python that has it")
+    return python
+
+
+@pytest.fixture
+def run_torch(gemmate, tmp_path, torch_python):
+    """As `gemmate`, but runs a script in a Python that has PyTorch, and sees this gemmate."""
     # That Python has its own NumPy, so it gets this one package and not all of ours.
     (tmp_path / "packages").mkdir()
     (tmp_path / "packages" / "gemmate").symlink_to(cmake_prefix())
     env = {"PYTHONPATH": tmp_path / "packages", "OMP_NUM_THREADS": 1}
-    return lambda *words, **options: gemmate(program=words, python=python, env=env, **options).ok()
+    return lambda *words, **options: gemmate(
+        program=words, python=torch_python, env=env, **options
+    ).ok()

@@ -1,10 +1,8 @@
 """The stages beside PyTorch, and `bench all`. No test judges a speed."""
 
 import json
-import os
 import statistics
 import sys
-from importlib.util import find_spec
 
 import pytest
 
@@ -31,12 +29,6 @@ def bench(gemmate, digits):
         return gemmate("bench", command, *short, *alone, *flags, env=environment, **options)
 
     return run
-
-
-@pytest.fixture
-def torch_python():
-    python = os.environ.get("GEMMATE_TORCH_PYTHON") or (find_spec("torch") and sys.executable)
-    return python or pytest.skip("no PyTorch")
 
 
 def peers_of(case):
