@@ -179,7 +179,7 @@ def test_the_command_never_overwrites(gemmate, tmp_path):
         (None, "No such file"),
         (b"", "is not a run's folder"),
         (b"\x89PNG\0\xff", "is not a run's folder"),
-        (b"# Using devices\nTest NCCL failure", "ended before its first row"),
+        (b"# Using devices\nTest NCCL failure", "holds no timings"),
         (b"timestamp, utilization.gpu [%]\n", "no samples"),
     ],
 )

@@ -157,7 +157,7 @@ class _Collector:
             self.sweeps += [(path, sweep) for sweep in log.sweeps]
             self.problems += log.problems
         elif "# Using devices" in text:
-            raise InputError(f"{path} holds no timings: the test ended before its first row")
+            raise InputError(f"{path} holds no timings: the test died, or every message was empty")
         elif usage := usage_log.read(path, text, self._columns):
             if not usage.devices:
                 raise InputError(f"{path} has a header but no samples")

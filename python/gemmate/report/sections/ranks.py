@@ -8,6 +8,7 @@ from gemmate.report.sources import Result
 from gemmate.report.units import COUNT, FRACTION, SECONDS, TEXT
 
 _PARTS = {"compute": "compute_s", "communication": "comm_s", "wait": "wait_s"}
+_OTHER = "other"  # the profile's name for time outside every span; small phases join it
 _MOST_PHASES = 7
 _MOST_BARS = 64
 _MOST_NAMED = 16
@@ -40,13 +41,14 @@ def _phases(result: Result) -> StackChart:
     totals: Counter[str] = Counter()
     for phase in result.each("phases"):
         totals[phase["name"]] += phase["seconds"]
+    totals.pop(_OTHER, None)
     largest = [name for name, _ in totals.most_common(_MOST_PHASES)]
     for phase in result.each("phases"):
-        name = phase["name"] if phase["name"] in largest else "the rest"
+        name = phase["name"] if phase["name"] in largest else _OTHER
         key = (f"rank {phase['rank']}, {phase['track']}", name)
         seconds[key] = seconds.get(key, 0) + phase["seconds"]
     tracks = list(dict.fromkeys(track for track, _ in seconds))[:_MOST_BARS]
-    names = largest + ["the rest"] * (len(totals) > len(largest))
+    names = [*largest, _OTHER]
     parts = {name: [seconds.get((track, name), 0) for track in tracks] for name in names}
     title = joined("Time by phase", result.label, result.stage)
     caption = "A phase's time leaves out the phases inside it."
