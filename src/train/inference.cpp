@@ -68,6 +68,7 @@ Score evaluate(Engine& engine, const Network& network, const Samples& samples,
 }
 
 Matrix predict(const Model& model, ConstMatrixView features, const PredictOptions& options) {
+  const Span span("predict");
   check_model(model);
   const NetworkSpec spec{
       .widths = widths_of(model.layers),

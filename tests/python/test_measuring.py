@@ -106,6 +106,21 @@ def test_a_run_whose_stressor_died_fails_and_keeps_its_work(train, tmp_path):
     assert samples(done)
 
 
+def test_a_run_that_fails_leaves_nothing_running_for_the_next(gemmate):
+    script = """import os
+from gemmate.cli.main import app
+for kernel in ("warp", "auto"):
+    try:
+        app([*"matmul --shape 4,4,4 --device cpu --contend low --profile --kernel".split(), kernel])
+    except SystemExit as ended:
+        print(ended.code)
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        print("alone")"""
+    assert gemmate(program=("-c", script)).stdout.split() == ["2", "alone", "0", "alone"]
+
+
 def test_only_the_rank_that_is_named_is_loaded(train, tmp_path):
     if usable_cores() < 2:
         pytest.skip("needs two cores")

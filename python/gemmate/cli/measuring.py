@@ -14,7 +14,7 @@ TRACE_FILE = "trace.json"
 _MOST_RANK_COLUMNS = 4
 
 
-def stressor_line(report: _core.StressorReport) -> str:
+def _stressor_line(report: _core.StressorReport) -> str:
     state = f"{report.gflops:,.1f} GFLOP/s for {report.seconds:.1f} s"
     return (
         f"Stressor on {report.device} of {report.host} ({report.level.name}, kernel "
@@ -63,22 +63,32 @@ class Measuring:
         self, placement: _core.Placement, levels: Sequence[_core.Contention], profile: bool
     ) -> None:
         self._utilization = _core.UtilizationLog(self._job, placement)
-        self._stressors = _core.Stressors(self._job, placement, levels)
-        for report in self._stressors.reports():
-            self._say(stressor_line(report))
+        self.start_load(placement, levels)
         # Each rank may have been given its own flags.
         if any(self._job.all_gather("yes" if profile else "")):
             self._profiler = _core.Profiler(self._job, placement)
 
-    def seconds(self) -> float:
-        """Now, on the clock of the CSV."""
-        assert self._utilization
-        return self._utilization.seconds()
+    def start_load(self, placement: _core.Placement, levels: Sequence[_core.Contention]) -> None:
+        self._stressors = _core.Stressors(self._job, placement, levels)
+        for report in self._stressors.reports():
+            self._say(_stressor_line(report))
+
+    def stop_load(self) -> list[_core.StressorReport]:
+        reports = self._stressors.stop() if self._stressors else []
+        self._stressors = None
+        for report in reports:
+            self._say(_stressor_line(report))
+        return reports
 
     def heaviest_load(self) -> _core.Contention:
         assert self._stressors
         levels = (report.level for report in self._stressors.reports())
         return max(levels, key=lambda level: level.value, default=_core.Contention.none)
+
+    def seconds(self) -> float:
+        """Now, on the clock of the CSV."""
+        assert self._utilization
+        return self._utilization.seconds()
 
     def finish(self) -> None:
         if self._profiler:
@@ -86,10 +96,11 @@ class Measuring:
         if utilization := self._utilization:
             self._utilization = None
             self._save(utilization.finish())
-        if self._stressors:
-            self._result["stressors"] = self._stressors.stop()
-            for report in self._result["stressors"]:
-                self._say(stressor_line(report))
+        self._result["stressors"] = self.stop_load()
+
+    def close(self) -> None:
+        """Not collective. Leaves nothing running, since this process may go on to another run."""
+        self._utilization = self._stressors = self._profiler = None
 
     def abandon(self) -> None:
         """After a failure, keeps what rank 0 itself has sampled."""

@@ -31,6 +31,8 @@ def predict(
     device: options.Device = "auto",
     threads: options.Threads = "0",
     kernel: options.Kernel = "auto",
+    contend: options.Contend = "none",
+    profile: options.Profile = False,
     out: options.Out = None,
     json: options.Json = False,
 ) -> None:

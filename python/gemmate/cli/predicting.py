@@ -77,6 +77,7 @@ def predict(run: Run, flags: dict[str, Any]) -> None:
 
     precision = flags["precision"] and _core.Precision[flags["precision"]]
     where = (placement.devices[0], placement.kernels[0], placement.threads[0])
+    run.start_measuring(placement)
     started = time.perf_counter()
     outputs = _core.predict(model, x, precision, *where)
     seconds = time.perf_counter() - started

@@ -248,5 +248,7 @@ def start_run(
         run._fail(error)
     finally:
         _open_runs.pop()
+        if run._measuring:
+            run._measuring.close()
     if run.result["status"] != "ok":
         sys.exit(failure.FAILED)

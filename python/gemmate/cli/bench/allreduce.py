@@ -11,7 +11,6 @@ from gemmate._core import Contention, InputError
 from gemmate.cli import options
 from gemmate.cli.bench import nccl_format
 from gemmate.cli.bench.allreduce_sweep import ROUTES, Sweeps
-from gemmate.cli.measuring import stressor_line
 from gemmate.cli.run import Run, start_run
 from gemmate.launch import local
 
@@ -65,18 +64,11 @@ def _sweep_levels(
     for level in levels:
         if level != levels[0]:
             sweeps.start_afresh()
-        stressors = _core.Stressors(run.job, placement, [level])
-        for report in stressors.reports():
-            run.say(stressor_line(report))
+        measuring.start_load(placement, [level])
         start_s = measuring.seconds()
         sweeps.sweep(level.name)
-        end_s = measuring.seconds()
-        reports = stressors.stop()
-        run.result["levels"].append(
-            {"level": level, "start_s": start_s, "end_s": end_s, "stressors": reports}
-        )
-        for report in reports:
-            run.say(stressor_line(report))
+        stretch = {"level": level, "start_s": start_s, "end_s": measuring.seconds()}
+        run.result["levels"].append({**stretch, "stressors": measuring.stop_load()})
 
 
 def allreduce(
