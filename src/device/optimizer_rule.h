@@ -26,11 +26,19 @@ struct OptimizerRule {
         weight_scale(static_cast<Real>(step.weight_scale)) {}
 
   GEMMATE_HD void adamw(Real gradient, Real& weight, Real& first, Real& second) const {
+    advance_moments(gradient, first, second);
+    move_weight(weight, first / denominator(std::sqrt(second)));
+  }
+
+  // AdamW's parts, for kernels that have their own exact divide and square root.
+  GEMMATE_HD void advance_moments(Real gradient, Real& first, Real& second) const {
     gradient = flushed(gradient, 0x1p-50F);
     first = flushed(momentum * first + one_minus_momentum * gradient, 0x1p-80F);
     second = flushed(beta2 * second + one_minus_beta2 * (gradient * gradient), 0x1p-115F);
-    const Real denominator = std::sqrt(second) * second_moment_scale + epsilon;
-    weight = flushed(weight * weight_scale - step_size * (first / denominator), 0x1p-80F);
+  }
+  GEMMATE_HD Real denominator(Real root) const { return root * second_moment_scale + epsilon; }
+  GEMMATE_HD void move_weight(Real& weight, Real ratio) const {
+    weight = flushed(weight * weight_scale - step_size * ratio, 0x1p-80F);
   }
 
   GEMMATE_HD void sgd(Real gradient, Real& weight, Real& velocity) const {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "core/text.h"
+#include "device/fused_ops.h"
 #include "device/timing.h"
 #include "gemmate/error.h"
 
@@ -126,6 +127,13 @@ std::unique_ptr<GemmPlan> plan_fastest(Device& device, const GemmOp& op) {
   return plan_gemm(device, op, winners[key]);
 }
 
+/// A fused kernel shares its code with the entry whose name it bears.
+std::unique_ptr<GemmPlan> unless_failed(const Device& device, Precision precision,
+                                        std::unique_ptr<GemmPlan> plan) {
+  return plan && failure_of(device, plan->kernel(), precision) == nullptr ? std::move(plan)
+                                                                          : nullptr;
+}
+
 }  // namespace
 
 void check_kernel(const Device& device, const std::string& kernel, Precision precision) {
@@ -139,6 +147,15 @@ std::unique_ptr<GemmPlan> plan_gemm(Device& device, const GemmOp& op, const std:
   std::unique_ptr<GemmPlan> plan = find_kernel(device, kernel, op.precision).plan(op);
   refuse_failed(device, plan->kernel(), op.precision);  // An entry may pass an op on to another.
   return plan;
+}
+
+std::unique_ptr<GemmPlan> plan_fused(Device& device, const HeadOp& op) {
+  return unless_failed(device, op.weight_gradient.precision, device.claim_head(op));
+}
+
+std::unique_ptr<GemmPlan> plan_fused(Device& device, const DescentOp& op) {
+  check_op(op.gradient);
+  return unless_failed(device, op.gradient.precision, device.claim_descent(op));
 }
 
 }  // namespace gemmate

@@ -4,22 +4,32 @@
 #include <string_view>
 
 #include "core/text.h"
+#include "device/fused_ops.h"
 #include "gemmate/error.h"
 
 namespace gemmate {
+namespace {
+
+std::string_view setting() {
+  const char* given = std::getenv("GEMMATE_WHOLE_STEP");
+  const std::string_view text = given != nullptr ? given : "auto";
+  if (text != "auto" && text != "on" && text != "off") {
+    throw InputError(concat("GEMMATE_WHOLE_STEP is '", text, "'; use auto, on or off"));
+  }
+  return text;
+}
+
+}  // namespace
 
 std::unique_ptr<WholeStepPlan> Device::claim_whole_step(const WholeStepOp& /*op*/) {
   return nullptr;
 }
 
+bool plain_ops_forced() { return setting() == "off"; }
+
 std::unique_ptr<WholeStepPlan> plan_whole_step(Device& device, WholeStepOp op) {
-  const char* setting = std::getenv("GEMMATE_WHOLE_STEP");
-  const std::string_view text = setting != nullptr ? setting : "auto";
-  if (text == "off") return nullptr;
-  if (text != "auto" && text != "on") {
-    throw InputError(concat("GEMMATE_WHOLE_STEP is '", text, "'; use auto, on or off"));
-  }
-  op.forced = text == "on";
+  if (plain_ops_forced()) return nullptr;
+  op.forced = setting() == "on";
   return device.claim_whole_step(op);
 }
 

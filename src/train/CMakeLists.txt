@@ -1,6 +1,7 @@
 target_sources(
   gemmate
-  PRIVATE calibration.cpp
+  PRIVATE backward.cpp
+          calibration.cpp
           coordinator.cpp
           gradient_exchange.cpp
           history.cpp

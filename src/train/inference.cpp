@@ -53,7 +53,7 @@ Score evaluate(Engine& engine, const Network& network, const Samples& samples,
   if (count == 0) return score;
   const Buffer on_device = engine.device.allocate(sizeof(LossTotals));
   const auto add_loss = [&](Program& program, const PassInput& input) {
-    network.add_loss(program, input, false, reinterpret_cast<LossTotals*>(on_device.get()));
+    program.add(network.loss(input, reinterpret_cast<LossTotals*>(on_device.get())));
   };
   const auto add_up = [&](std::int64_t /*first_row*/, std::int64_t rows) {
     LossTotals totals;

@@ -1,6 +1,7 @@
 #include "train/network.h"
 
 #include "core/numbers.h"
+#include "device/fused_ops.h"
 
 namespace gemmate {
 namespace {
@@ -34,6 +35,8 @@ Network::Network(Engine& engine, NetworkSpec spec, std::int64_t capacity,
       spec_(std::move(spec)),
       layout_(spec_.widths),
       capacity_(capacity),
+      fuses_(spec_.trainable && !engine.device.info().is_cpu() &&
+             (engine.kernel == "auto" || engine.kernel == "fastest") && !plain_ops_forced()),
       weights_(engine.device, *engine.stream, layout_, accumulator_type(spec_.precision),
                storage.weights) {
   const DType operand = storage_type(spec_.precision);
@@ -45,12 +48,17 @@ Network::Network(Engine& engine, NetworkSpec spec, std::int64_t capacity,
   for (int level = 0; level <= layout_.layers(); ++level) {
     const bool last = level == layout_.layers();
     const auto allocate = [&](bool needed, DType type) {
-      const std::int64_t values = capacity * round_up(spec_.widths[level], row_padding);
+      const std::int64_t values = capacity * row_stride(level);
       return needed ? engine.device.allocate(values * size_of(type)) : Buffer();
     };
     activations_.push_back(allocate(true, last ? real : operand));
     slopes_.push_back(allocate(keeps_slopes(spec_) && level > 0 && !last, operand));
     deltas_.push_back(allocate(spec_.trainable && level > 0, operand));
+    if (ends_in_ones(level)) {
+      const MatrixView ones =
+          activations(level, capacity).block(0, spec_.widths[level], capacity, 1);
+      engine.stream->run(RandomFillOp{.matrix = ones, .offset = 1, .scale = 0});
+    }
   }
 }
 
@@ -58,20 +66,26 @@ void Network::refresh_cast_weights() {
   if (cast_weights_) engine_.stream->run(ConvertOp{weights_.all(), cast_weights_->all()});
 }
 
-MatrixView Network::view(const Buffer& buffer, int level, std::int64_t rows) const {
+// One more row of a weight gradient is free, unless it begins a row of tiles.
+bool Network::ends_in_ones(int level) const {
+  return fuses_ && level < layout_.layers() && spec_.widths[level] % 128 != 0;
+}
+
+std::int64_t Network::row_stride(int level) const {
   const std::int64_t width = spec_.widths[level];
-  return {buffer.get(), storage_type(spec_.precision), rows,
-          width,        round_up(width, row_padding),  1};
+  if (!ends_in_ones(level)) return round_up(width, row_padding);
+  return round_up(width + 1, width > 512 ? 64 : row_padding);  // Whole cache lines load faster.
+}
+
+MatrixView Network::view(const Buffer& buffer, int level, std::int64_t rows) const {
+  return {
+      buffer.get(), storage_type(spec_.precision), rows, spec_.widths[level], row_stride(level), 1};
 }
 
 MatrixView Network::outputs(std::int64_t rows) const {
   MatrixView outputs = view(activations_.back(), layout_.layers(), rows);
   outputs.type = accumulator_type(spec_.precision);
   return outputs;
-}
-
-ConstMatrixView Network::layer_input(const PassInput& input, int layer) const {
-  return view(activations_[layer], layer, input.rows);
 }
 
 ConstMatrixView Network::operand_weight(int layer) const {
@@ -85,13 +99,13 @@ double Network::loss_scale() const {
 }
 
 void Network::add_forward(Program& program, const PassInput& input, bool training) const {
-  program.add(input.delivery.gather.part(input.first_row, view(activations_[0], 0, input.rows)));
+  program.add(input.delivery.gather.part(input.first_row, activations(0, input.rows)));
   for (int layer = 0; layer < layout_.layers(); ++layer) {
-    GemmOp op{layer_input(input, layer), operand_weight(layer), outputs(input.rows),
+    GemmOp op{activations(layer, input.rows), operand_weight(layer), outputs(input.rows),
               spec_.precision};
     op.epilogue.bias = weights_.bias(layer).data;
     if (layer + 1 < layout_.layers()) {
-      op.c = view(activations_[layer + 1], layer + 1, input.rows);
+      op.c = activations(layer + 1, input.rows);
       op.epilogue.activation = spec_.activation;
       if (training) {
         op.epilogue.dropout = static_cast<float>(spec_.dropout);
@@ -104,34 +118,11 @@ void Network::add_forward(Program& program, const PassInput& input, bool trainin
   }
 }
 
-void Network::add_loss(Program& program, const PassInput& input, bool training,
-                       LossTotals* totals) const {
-  program.add(LossOp{
-      .loss = spec_.loss,
-      .outputs = outputs(input.rows),
-      .targets = input.delivery.targets + input.first_row * input.delivery.target_bytes,
-      .gradient = training ? view(deltas_.back(), layout_.layers(), input.rows) : MatrixView{},
-      .gradient_scale = loss_scale(),
-      .totals = totals});
-}
-
-void Network::add_backward(Program& program, const PassInput& input, int layer,
-                           std::int64_t step_rows, bool accumulate) const {
-  const int level = layer + 1;
-  const MatrixView delta = view(deltas_[level], level, input.rows);
-  if (level < layout_.layers()) {
-    GemmOp op{view(deltas_[level + 1], level + 1, input.rows), operand_weight(level).transposed(),
-              delta, spec_.precision};
-    op.epilogue.gate = slopes_[level] ? Gate::multiply : Gate::positive;
-    op.epilogue.saved = (slopes_[level] ? slopes_ : activations_)[level].get();
-    op.epilogue.gate_scale = 1 / (1 - double{static_cast<float>(spec_.dropout)});
-    program.add(op);
-  }
-  const double alpha = 1 / (loss_scale() * static_cast<double>(step_rows));
-  const double beta = accumulate ? 1 : 0;
-  program.add(GemmOp{layer_input(input, layer).transposed(), delta, gradients_->weight(layer),
-                     spec_.precision, Epilogue{.alpha = alpha, .beta = beta}});
-  program.add(ColumnSumOp{delta, gradients_->bias(layer).data, alpha, beta});
+LossOp Network::loss(const PassInput& input, LossTotals* totals) const {
+  return {.loss = spec_.loss,
+          .outputs = outputs(input.rows),
+          .targets = input.delivery.targets + input.first_row * input.delivery.target_bytes,
+          .totals = totals};
 }
 
 }  // namespace gemmate

@@ -59,27 +59,40 @@ class Network {
 
   /// Training applies dropout, and keeps what the backward pass needs.
   void add_forward(Program& program, const PassInput& input, bool training) const;
-  void add_loss(Program& program, const PassInput& input, bool training, LossTotals* totals) const;
-  /// Sets or adds to one layer's gradient of the mean loss over `step_rows`. Last layer first.
-  void add_backward(Program& program, const PassInput& input, int layer, std::int64_t step_rows,
-                    bool accumulate) const;
+  /// Without its gradient.
+  LossOp loss(const PassInput& input, LossTotals* totals) const;
 
+  // Level 0 is the input, and level i + 1 is the output of layer i.
+  MatrixView activations(int level, std::int64_t rows) const {
+    return view(activations_[level], level, rows);
+  }
+  MatrixView deltas(int level, std::int64_t rows) const {
+    return view(deltas_[level], level, rows);
+  }
+  /// Null if the activations tell them.
+  const void* slopes(int level) const { return slopes_[level].get(); }
   MatrixView outputs(std::int64_t rows) const;
+  ConstMatrixView operand_weight(int layer) const;
   double loss_scale() const;
 
+  /// Whether the backward pass may differ from the plain ops, by rounding, to save kernels.
+  bool fuses() const { return fuses_; }
+  /// Whether a column of ones follows the level's activations.
+  bool ends_in_ones(int level) const;
+
  private:
+  std::int64_t row_stride(int level) const;
   MatrixView view(const Buffer& buffer, int level, std::int64_t rows) const;
-  ConstMatrixView layer_input(const PassInput& input, int layer) const;
-  ConstMatrixView operand_weight(int layer) const;
 
   Engine& engine_;
   NetworkSpec spec_;
   ParameterLayout layout_;
   std::int64_t capacity_;
+  bool fuses_;
   FlatTensor weights_;
   std::optional<FlatTensor> cast_weights_;
   std::optional<FlatTensor> gradients_;
-  // By level: 0 is the input, and level i + 1 is the output of layer i.
+  // By level.
   std::vector<Buffer> activations_;
   std::vector<Buffer> slopes_;
   std::vector<Buffer> deltas_;

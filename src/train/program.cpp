@@ -3,16 +3,22 @@
 #include <algorithm>
 
 #include "core/span.h"
+#include "device/fused_ops.h"
 #include "device/planning.h"
 
 namespace gemmate {
 
-void Program::add(const GemmOp& op) {
-  const std::shared_ptr<GemmPlan> plan = plan_gemm(engine_.device, op, engine_.kernel);
+void Program::add(const GemmOp& op) { add_plan(plan_gemm(engine_.device, op, engine_.kernel)); }
+bool Program::try_add(const HeadOp& op) { return add_plan(plan_fused(engine_.device, op)); }
+bool Program::try_add(const DescentOp& op) { return add_plan(plan_fused(engine_.device, op)); }
+
+bool Program::add_plan(const std::shared_ptr<GemmPlan>& plan) {
+  if (!plan) return false;
   workspace_bytes_ = std::max(workspace_bytes_, plan->workspace_bytes());
   engine_.kernels_used.insert(plan->kernel());
   steps_.emplace_back(
       [plan](Stream& stream, std::byte* workspace) { plan->enqueue(stream, workspace); });
+  return true;
 }
 
 void Program::add(WholeStepPlan& plan, const StepBatches& batches) {

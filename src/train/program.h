@@ -27,6 +27,9 @@ class Program {
   explicit Program(Engine& engine) : engine_(engine) {}
 
   void add(const GemmOp& op);
+  /// These add nothing, and say so, unless the device claims the op.
+  bool try_add(const HeadOp& op);
+  bool try_add(const DescentOp& op);
   /// The plan must outlive the program.
   void add(WholeStepPlan& plan, const StepBatches& batches);
   template <class Op>
@@ -39,6 +42,8 @@ class Program {
   void run() const { recording_->replay(); }
 
  private:
+  bool add_plan(const std::shared_ptr<GemmPlan>& plan);
+
   Engine& engine_;
   std::vector<std::function<void(Stream&, std::byte* workspace)>> steps_;
   std::int64_t workspace_bytes_ = 0;

@@ -56,10 +56,6 @@ OptimizerOp Replica::whole_update(const StepScalars* scalars) {
   return op;
 }
 
-void Replica::add_update(Program& program, const StepScalars* scalars) {
-  program.add(whole_update(scalars));
-}
-
 void Replica::load(const TrainState& state) {
   network_.weights().write(state.model.layers);
   network_.refresh_cast_weights();

@@ -24,7 +24,6 @@ class Replica {
 
   /// Of all parameters, and of the cast weights.
   OptimizerOp whole_update(const StepScalars* scalars);
-  void add_update(Program& program, const StepScalars* scalars);
   /// Updates some parameters only, and leaves the cast weights alone.
   OptimizerOp update_of(const ReplicaStorage& storage, std::int64_t first, std::int64_t count,
                         const StepScalars* scalars) const;

@@ -6,6 +6,7 @@
 
 #include "balance/shares.h"
 #include "core/clock.h"
+#include "train/backward.h"
 
 namespace gemmate {
 namespace {
@@ -158,22 +159,24 @@ void Stepper::add_pass(std::vector<Program>& programs, const Burst& burst, int i
   const PassInput input{burst.delivery, index, index * shape.rows, shape.rows};
   Network& network = replica_.network();
   auto* totals = ledger_.totals(input.delivery.slot) + index;
+  const OptimizerOp update = replica_.whole_update(input.delivery.scalars + index);
+  BackwardPass backward(network, input, shape.step_rows, !shape.first);
   WholeStepPlan* const whole = whole_.gradients_only();
   if (whole != nullptr) {
     programs.back().add(*whole, batches_of(burst, index, 1));
   } else {
     network.add_forward(programs.back(), input, true);
-    network.add_loss(programs.back(), input, true, totals);
+    backward.add_loss(programs.back(), totals);
+    if (alone() && shape.last) return backward.add_descent(programs.back(), update);
   }
   for (const Bucket& bucket : plan_buckets(network.layout())) {
     for (int layer = bucket.end_layer - 1; whole == nullptr && layer >= bucket.first_layer;
          --layer) {
-      network.add_backward(programs.back(), input, layer, shape.step_rows, !shape.first);
+      backward.add_gradient(programs.back(), layer);
     }
     if (exchange_ && shape.last) programs.emplace_back(engine_);
   }
-  if (shape.last && !shared_update_)
-    replica_.add_update(programs.back(), input.delivery.scalars + index);
+  if (shape.last && !shared_update_) programs.back().add(update);
 }
 
 const std::vector<Program>& Stepper::programs_for(const Burst& burst) {

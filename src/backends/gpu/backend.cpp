@@ -108,6 +108,12 @@ class GpuDevice final : public Device {
   std::unique_ptr<WholeStepPlan> claim_whole_step(const WholeStepOp& op) override {
     return native_whole_step(gpu_, op);
   }
+  std::unique_ptr<GemmPlan> claim_head(const HeadOp& op) override {
+    return make_plan(gpu_, route_head(gpu_, op));
+  }
+  std::unique_ptr<GemmPlan> claim_descent(const DescentOp& op) override {
+    return make_plan(gpu_, route_descent(gpu_, op));
+  }
 
   std::string collectives_library() override { return collectives_version(); }
 

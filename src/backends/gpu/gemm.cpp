@@ -14,7 +14,7 @@ class RoutePlan final : public GemmPlan {
   RoutePlan(const GpuTraits& gpu, Route route) : gpu_(gpu), route_(std::move(route)) {
     Launcher rehearsal(gpu_);
     route_.run(rehearsal, {});
-    workspace_bytes_ = rehearsal.bytes_taken();
+    workspace_bytes_ = rehearsal.workspace_bytes();
     notes_ = join(rehearsal.notes());
   }
 
@@ -104,10 +104,7 @@ void with_splits(Launcher& launcher, const GemmOp& op, int splits, Guard guard,
 
 Route route_tiles(const GpuTraits& gpu, const GemmOp& op, const std::string& name,
                   const std::vector<TileKernel>& kernels, const Rates& rates) {
-  std::vector<TileShape> shapes;
-  shapes.reserve(kernels.size());
-  for (const TileKernel& kernel : kernels) shapes.push_back(kernel.shape);
-  const Tiling tiling = choose_tiling(gpu, size_of_product(op), shapes, rates);
+  const Tiling tiling = choose_tiling(gpu, size_of_product(op), shapes_of(kernels), rates);
   const TileOrder order(size_of_product(op), tiling);
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
     launcher.note(tiling.describe());
@@ -119,6 +116,10 @@ Route route_tiles(const GpuTraits& gpu, const GemmOp& op, const std::string& nam
     });
   };
   return {name, tiling.cycles + repacking_cycles(gpu, op, false), run};
+}
+
+std::unique_ptr<GemmPlan> make_plan(const GpuTraits& gpu, const std::optional<Route>& route) {
+  return route ? std::make_unique<RoutePlan>(gpu, *route) : nullptr;
 }
 
 std::unique_ptr<GemmPlan> make_plan(const GpuTraits& gpu, GemmOp op, const std::string& name,

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,12 +49,22 @@ struct Route {
 };
 using Router = std::function<Route(const GpuTraits&, const GemmOp&)>;
 
-struct TileKernel {
+template <class Arguments>
+struct KernelOf {
   TileShape shape;
   int threads;
   int shared_bytes;
-  void (*function)(Product);
+  void (*function)(Arguments);
 };
+using TileKernel = KernelOf<Product>;
+
+template <class Arguments>
+std::vector<TileShape> shapes_of(const std::vector<KernelOf<Arguments>>& kernels) {
+  std::vector<TileShape> shapes;
+  shapes.reserve(kernels.size());
+  for (const KernelOf<Arguments>& kernel : kernels) shapes.push_back(kernel.shape);
+  return shapes;
+}
 
 inline ProductSize size_of_product(const GemmOp& op) { return {op.c.rows, op.c.cols, op.a.cols}; }
 
@@ -83,6 +94,8 @@ Route route_coalesced(const GpuTraits& gpu, const GemmOp& op);
 Route route_tiled(const GpuTraits& gpu, const GemmOp& op);
 Route route_register_tiled(const GpuTraits& gpu, const GemmOp& op);
 
+/// Null without a route.
+std::unique_ptr<GemmPlan> make_plan(const GpuTraits& gpu, const std::optional<Route>& route);
 std::unique_ptr<GemmPlan> make_plan(const GpuTraits& gpu, GemmOp op, const std::string& name,
                                     const Router& router);
 GemmKernel table_entry(const GpuTraits& gpu, const std::string& name, const Router& router,
@@ -98,5 +111,8 @@ void find_features(GpuTraits& gpu, const DeviceProperties& properties);
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu);
 Route route_auto(const GpuTraits& gpu, const GemmOp& op);
 std::unique_ptr<WholeStepPlan> native_whole_step(const GpuTraits& gpu, const WholeStepOp& op);
+/// Nothing for what the plain ops do as well.
+std::optional<Route> route_head(const GpuTraits& gpu, const HeadOp& op);
+std::optional<Route> route_descent(const GpuTraits& gpu, const DescentOp& op);
 
 }  // namespace gemmate::gpu

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "core/numbers.h"
@@ -33,6 +34,7 @@ Launcher::Launcher(const GpuTraits& gpu) : gpu_(gpu), rehearsal_(true) { select(
 void* Launcher::take(std::int64_t bytes) {
   const std::uintptr_t address = workspace_ + taken_;
   taken_ += round_up(bytes, 256);
+  most_taken_ = std::max(most_taken_, taken_);
   // A rehearsal has addresses but no memory.
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
 }

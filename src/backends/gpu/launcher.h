@@ -49,7 +49,13 @@ class Launcher {
 
   /// The next piece of the workspace, aligned to 256 bytes.
   void* take(std::int64_t bytes);
-  std::int64_t bytes_taken() const { return taken_; }
+  /// Lets later kernels have the pieces that `use` takes.
+  void lend_workspace(const auto& use) {
+    const std::int64_t before = taken_;
+    use();
+    taken_ = before;
+  }
+  std::int64_t workspace_bytes() const { return most_taken_; }
 
   void note(const std::string& text);
   const std::vector<std::string>& notes() const { return notes_; }
@@ -68,6 +74,7 @@ class Launcher {
   bool rehearsal_ = false;
   std::uintptr_t workspace_ = 256;
   std::int64_t taken_ = 0;
+  std::int64_t most_taken_ = 0;
   std::vector<std::string> notes_;
 };
 

@@ -37,6 +37,13 @@ const std::map<std::string, Kind>& kinds() {
       return normal(side, line, k) * scale(range, side, line, k);
     };
   };
+  // Sparse activations, and sparse deltas that range from 1 down to 2^-range over the batch.
+  const auto weight_gradient = [](float range) {
+    return [=](int side, auto line, auto k) {
+      const float size = side == 0 ? 1 : std::exp2(-range * uniform(8, 0, k));
+      return uniform(side + 9, line, k) < 0.1F ? normal(side, line, k) * size : 0;
+    };
+  };
   static const std::map<std::string, Kind> all = {
       {"normal", normal},
       {"positive", uniform},
@@ -53,6 +60,13 @@ const std::map<std::string, Kind>& kinds() {
        [](int side, auto line, auto k) { return std::max(normal(side, line, k), 0.F); }},
       {"one_outlier",
        [](int side, auto line, auto k) { return normal(side, line, k) * (k == side ? 1e12F : 1); }},
+      {"weight_gradient", weight_gradient(90)},
+      {"vanishing_gradient", weight_gradient(145)},
+      {"banded",
+       [](int side, auto line, auto k) {
+         const bool inside = side == 0 || std::abs(line % 480 + 16 - k) <= 12;
+         return inside ? normal(side, line, k) * scale(4, side, line, k) : 0;
+       }},
       {"diagonal", [](int side, auto line,
                       auto k) { return side == 0 || line == k ? normal(side, line, k) : 0; }},
   };
@@ -139,6 +153,13 @@ TEST_F(Float32, OrdinaryDataTakesTheSplit) {
   }
   // Among so many terms, one that is far out of range does no harm.
   EXPECT_FALSE(falls_back(product(1024, 1024, 512, with_element(normal, 1e-40F))));
+}
+
+TEST_F(Float32, SparseAndWidelyRangingDataTakeASplitToo) {
+  for (const char* name : {"weight_gradient", "vanishing_gradient", "banded"}) {
+    EXPECT_FALSE(falls_back(product(1024, 1024, 512, kinds().at(name)))) << name;
+  }
+  EXPECT_TRUE(falls_back(product(1024, 1024, 512, kinds().at("diagonal"))));
 }
 
 TEST_F(Float32, ARaggedSplitIsWithinTwoRoundings) {

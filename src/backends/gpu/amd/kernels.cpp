@@ -54,4 +54,7 @@ Route route_auto(const GpuTraits& gpu, const GemmOp& op) {
                                                      : route_register_tiled(gpu, op);
 }
 
+std::optional<Route> route_head(const GpuTraits&, const HeadOp&) { return std::nullopt; }
+std::optional<Route> route_descent(const GpuTraits&, const DescentOp&) { return std::nullopt; }
+
 }  // namespace gemmate::gpu

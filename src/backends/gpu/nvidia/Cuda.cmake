@@ -66,8 +66,8 @@ endfunction()
 
 gemmate_add_plugin(cuda ${portable_host} nvidia/instruments.cpp nvidia/kernels.cpp)
 gemmate_add_kernels(FILES ${portable_kernels} FOR ${architectures})
-set_property(SOURCE optimizer.cu APPEND PROPERTY COMPILE_OPTIONS --fmad=false --prec-div=true
-                                                 --prec-sqrt=true --ftz=false)
+set_property(SOURCE optimizer.cu nvidia/descent.cu APPEND
+             PROPERTY COMPILE_OPTIONS --fmad=false --prec-div=true --prec-sqrt=true --ftz=false)
 
 set(mma_architectures ${architectures})
 list(FILTER mma_architectures EXCLUDE REGEX "^[0-7][0-9]$")
@@ -84,7 +84,10 @@ endif()
 set(has_hopper 0)
 if(90 IN_LIST architectures)
   set(has_hopper 1)
-  gemmate_add_kernels(FILES nvidia/hopper.cu nvidia/split.cu FOR 90)
+  gemmate_add_kernels(
+    FILES nvidia/descent.cu nvidia/head.cu nvidia/hopper.cu nvidia/hopper_launch.cu
+          nvidia/hopper_split.cu nvidia/split_bf16.cu nvidia/split_f16.cu
+    FOR 90)
 endif()
 
 find_path(GEMMATE_CUBLAS_INCLUDE cublasLt.h HINTS ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})

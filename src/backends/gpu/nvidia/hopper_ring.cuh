@@ -9,8 +9,8 @@
 namespace gemmate::gpu {
 
 struct HopperOperand {
-  CUtensorMap planes[2];    ///< the matrix, or its high and low parts
-  const unsigned* largest;  ///< see SplitOperand
+  CUtensorMap planes[3];    ///< the matrix, or its parts
+  const unsigned* largest;  ///< see PlanarOperand
   int boxes;                ///< of one plane, that one block copies in a step
   int box_rows;             ///< what one copy brings
   bool k_major;
@@ -27,11 +27,11 @@ struct HopperProduct {
   Output output;
 };
 
-/// With two planes, T is Half and the product is that of split f32 operands.
+/// With two planes of Half or three of BFloat16, the product is that of split f32 operands.
 template <class T, int Planes, int Rows, int Cols>
 struct HopperBlock {
   using Element = T;
-  using Storage = std::conditional_t<Planes == 2, float, T>;
+  using Storage = std::conditional_t<(Planes > 1), float, T>;
   static constexpr int planes = Planes;
   static constexpr int rows = Rows;
   static constexpr int cols = Cols;
@@ -40,11 +40,11 @@ struct HopperBlock {
   static constexpr int threads = (consumer_warps + 4) * 32;
   static constexpr int plane_bytes = (Rows + Cols) * 128;
   static constexpr int stage_bytes = Planes * plane_bytes;
-  static constexpr int stages = (Planes == 2 ? 192 : 208) * 1024 / stage_bytes;
+  static constexpr int stages = (Planes > 1 ? 192 : 208) * 1024 / stage_bytes;
 
   union WarpScratch {
     Patch<float> patch;
-    uint4 tops[Planes == 2 ? Cols / 16 : 1][32];  ///< see sum_split_tile
+    uint4 tops[Planes > 1 ? Cols / 16 : 1][32];  ///< see sum_split_tile
   };
   struct Shared {
     char ring[stages][stage_bytes];  // First, because the swizzle repeats every 1024 bytes.
@@ -88,10 +88,17 @@ __device__ __forceinline__ int last_k(const TilePlace& place) {
   return (place.first_step + place.steps - 1) * Block::depth;
 }
 
+/// The quarters of that step that hold something.
+template <class Block>
+__device__ __forceinline__ int last_slices(const HopperProduct& product, const TilePlace& place) {
+  return min((product.depth - last_k<Block>(place) - 1) / (Block::depth / 4) + 1, 4);
+}
+
 /// One of the copies that fill each stage: a box of one plane of A or B.
 template <class Block>
 class BoxCopy {
  public:
+  BoxCopy() = default;
   __device__ BoxCopy(const HopperProduct& product, const Membership& member, int box) {
     const int plane = box % Block::planes;
     box /= Block::planes;
@@ -127,13 +134,15 @@ class BoxCopy {
   int tile_row_, line_;
 };
 
-/// A stage takes at most eight copies, two from each producer warp. One warp for all would take
-/// longer to issue them than the tensor cores take for a small tile.
-template <class Block>
+/// `Warps` share the copies that fill a stage. One warp for all would take longer to issue them
+/// than the tensor cores take for a small tile.
+template <class Block, int Warps = 4>
 __device__ __forceinline__ void produce(const HopperProduct& product, const Membership& member,
                                         typename Block::Shared& shared, int warp) {
-  constexpr int each = Block::planes * (Block::rows + Block::cols) > 4 * 64 ? 2 : 1;
-  BoxCopy<Block> copies[2] = {{product, member, warp}, {product, member, warp + 4}};
+  constexpr int each = ceil_div(Block::planes * (Block::rows + Block::cols), Warps * 64);
+  BoxCopy<Block> copies[each];
+#pragma unroll
+  for (int i = 0; i < each; ++i) copies[i] = {product, member, warp + i * Warps};
   const bool expects = warp == 0;
   if (warp >= Block::planes * (product.a.boxes + product.b.boxes)) return;
   RingCursor<Block::stages> cursor;
@@ -161,6 +170,25 @@ __device__ __forceinline__ void produce(const HopperProduct& product, const Memb
     shared.empty[cursor.stage].wait(cursor.parity ^ 1);
     cursor.advance();
   }
+}
+
+/// The start of a kernel, for all its threads. It ends when the kernel before has.
+template <class Block>
+__device__ __forceinline__ void open_ring(const HopperProduct& product, const Membership& member,
+                                          typename Block::Shared& shared, int warp) {
+  if (warp == 0 && elect_one()) {
+#pragma unroll
+    for (int stage = 0; stage < Block::stages; ++stage) {
+      shared.full[stage].initialize(1);
+      shared.empty[stage].initialize(Block::consumer_warps * member.size);
+    }
+    publish_barriers();
+  } else if (warp == 1 && elect_one()) {
+    prefetch_map(product.a.planes[0]);
+    prefetch_map(product.b.planes[0]);
+  }
+  synchronize(member.size > 1);
+  await_previous_kernel();
 }
 
 /// A consumer warp's view of the ring.

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "backends/gpu/nvidia/routes.h"
+#include "device/fused_ops.h"
 #include "device/whole_step.h"
 #include "gemmate/error.h"
 
@@ -41,13 +42,38 @@ bool split_is_accurate(const GemmOp& op) {
   return k >= 512 && m * n >= 1 << 19;
 }
 
+/// The bf16 parts take half as much memory again as the operands, which callers do not budget for.
+bool bf16_parts_are_small(const GemmOp& op) {
+  const auto [m, n, k] = size_of_product(op);
+  return (m + n) * k <= 1 << 28;
+}
+
 template <bool built = has_hopper>
 Route any_hopper(const GpuTraits& gpu, const GemmOp& op) {
   if constexpr (built) {
     if (op.precision != Precision::f32) return route_hopper(gpu, op);
-    return split_is_accurate(op) ? route_split(gpu, op) : any_mma(gpu, op);
+    if (!split_is_accurate(op)) return any_mma(gpu, op);
+    return route_split_f16(gpu, op,
+                           bf16_parts_are_small(op) ? route_split_bf16(gpu, op) : any_mma(gpu, op));
   }
   throw RunError("this build has no Hopper kernels");
+}
+
+/// A weight gradient's operands are sparse and range widely, so the f16 split would be in vain.
+template <bool built = has_hopper>
+std::optional<Route> descent_in_f32(const GpuTraits& gpu, const DescentOp& op) {
+  if constexpr (built) {
+    if (op.gradient.epilogue.alpha == 0 || !split_is_accurate(op.gradient) ||
+        !bf16_parts_are_small(op.gradient))
+      return std::nullopt;
+    Route route = route_split_bf16(gpu, op.gradient);
+    route.run = [multiply = route.run, update = op.update](Launcher& launcher, Guard guard) {
+      multiply(launcher, guard);
+      launch(launcher, update);
+    };
+    return route;
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -102,6 +128,21 @@ Route route_auto(const GpuTraits& gpu, const GemmOp& op) {
   const Route newer = any_hopper(gpu, op);
   const Route older = any_mma(gpu, op);
   return newer.cycles < older.cycles ? newer : older;
+}
+
+std::optional<Route> route_head(const GpuTraits& gpu, const HeadOp& op) {
+  if constexpr (has_hopper) {
+    if (gpu.hopper) return route_hopper_head(gpu, op);
+  }
+  return std::nullopt;
+}
+
+std::optional<Route> route_descent(const GpuTraits& gpu, const DescentOp& op) {
+  if constexpr (has_hopper) {
+    if (gpu.hopper && op.gradient.precision == Precision::f32) return descent_in_f32(gpu, op);
+    if (gpu.hopper) return route_hopper_descent(gpu, op);
+  }
+  return std::nullopt;
 }
 
 }  // namespace gemmate::gpu

@@ -9,28 +9,23 @@ Route route_mma_narrow(const GpuTraits& gpu, const GemmOp& op);
 /// mma.sync in f64. f32 is widened to f64 as it is read, and rounded once at the end.
 Route route_mma_f64(const GpuTraits& gpu, const GemmOp& op);
 
+/// What the Hopper kernel reads for A or B: the matrix, or its parts from the highest down.
+struct PlanarOperand {
+  std::vector<Operand> planes;
+  const unsigned* largest = nullptr;  ///< for f16 parts: the bits of each line's largest magnitude
+};
+
 /// wgmma in bf16, f16 and tf32.
 Route route_hopper(const GpuTraits& gpu, const GemmOp& op);
 
-/// An f32 operand as two f16 matrices: x = (high + low / 2^11) * 2^(its line's exponent).
-struct SplitOperand {
-  Operand high;
-  Operand low;
-  const unsigned* largest;  ///< the bits of each line's largest magnitude
-};
+/// f32 as three f16 products where the device finds that safe, else as `fallback`.
+Route route_split_f16(const GpuTraits& gpu, const GemmOp& op, const Route& fallback);
+/// f32 as six bf16 products where the device finds that safe, else as route_mma_f64.
+Route route_split_bf16(const GpuTraits& gpu, const GemmOp& op);
 
-inline constexpr float low_part_scale = 2048;
-
-/// Dividing a line by 2 to this power brings its largest magnitude into [2^14, 2^15).
-GEMMATE_HD int line_exponent(unsigned largest) {
-  return static_cast<int>(largest >> 23) - 127 - 14;
-}
-
-Tiling tiling_of_split(const GpuTraits& gpu, const GemmOp& op);
-void launch_hopper(Launcher& launcher, const GemmOp& op, const Tiling& tiling,
-                   const SplitOperand& a, const SplitOperand& b, Guard guard);
-/// f32 as three f16 products where the device finds that safe, else as route_mma_f64.
-Route route_split(const GpuTraits& gpu, const GemmOp& op);
+/// These two need Hopper.
+std::optional<Route> route_hopper_head(const GpuTraits& gpu, const HeadOp& op);
+std::optional<Route> route_hopper_descent(const GpuTraits& gpu, const DescentOp& op);
 
 namespace persistent {
 /// Null where the kernel does not fit, or should be slower than single ops.

@@ -1,20 +1,13 @@
-// f32 at the tensor cores' speed. Each line along k is scaled by a power of two, and each element
-// split into two f16 parts; three products of parts then give 22 bits of each term. Whether that is
-// as good as SGEMM depends on the data, so the device decides, and else multiplies in f64.
+// Each line along k is scaled by a power of two, and each element split into two f16 parts; three
+// products of parts then give 22 bits of each term. That suits sums of many terms of like size.
 
-#include <cstdlib>
-
-#include "backends/gpu/nvidia/routes.h"
-#include "backends/gpu/quad.cuh"
+#include "backends/gpu/nvidia/split_source.cuh"
 
 namespace gemmate::gpu {
 namespace {
 
-constexpr int threads = 256;
-constexpr int warps = threads / 32;
-constexpr int tile_rows = 64;
-constexpr int tile_cols = 128;
-constexpr int each = tile_rows / warps;
+constexpr int threads = SplitSource::threads;
+constexpr int each = SplitSource::each;
 
 // After scaling, a line's largest element is at least 2^14.
 constexpr float gap_below = 0x1p4F;     // Such an element adds little to a sum.
@@ -27,17 +20,9 @@ struct LineCounts {
   unsigned tiny;
 };
 
-struct Source {
-  ConstMatrixView stored;  ///< with contiguous rows
-  bool k_major;
-  bool aligned;
-  unsigned tiles;
-  int lines;
+struct Source : SplitSource {
   unsigned* largest;
   LineCounts* counts;
-  Half* high;
-  Half* low;
-  std::int64_t part_stride;
 };
 
 struct Sources {
@@ -46,30 +31,10 @@ struct Sources {
   int* verdict;
 };
 
-/// A block's tile. Each thread has a quad in each of `each` rows.
-struct SourceTile {
-  const Source& source;
-  int row;
-  int col;
-  Quad<float> quads[each];
-
-  __device__ SourceTile(const Sources& sources, unsigned index)
-      : source(sources.both[index >= sources.both[0].tiles]) {
-    if (index >= sources.both[0].tiles) index -= sources.both[0].tiles;
-    const auto across = static_cast<unsigned>(ceil_div(source.stored.cols, tile_cols));
-    row = index / across * tile_rows + threadIdx.x / 32;
-    col = index % across * tile_cols + threadIdx.x % 32 * 4;
+struct Tile : SourceTile<Source> {
+  __device__ Tile(const Sources& sources, unsigned index) : SourceTile(sources.both, index) {
     await_previous_kernel();
-#pragma unroll
-    for (int i = 0; i < each; ++i) {
-      quads[i] = load_quad(static_cast<const float*>(source.stored.data) +
-                               (row + i * warps) * source.stored.row_stride + col,
-                           count(i), source.aligned);
-    }
-  }
-
-  __device__ int count(int i) const {
-    return row + i * warps < source.stored.rows ? quad_count(source.stored.cols - col) : 0;
+    load();
   }
 
   /// Folds `value(i, j)` over each line's elements in this tile, by sum or by maximum, and gives
@@ -86,25 +51,36 @@ struct SourceTile {
         const unsigned all = Sum ? __reduce_add_sync(~0U, x) : __reduce_max_sync(~0U, x);
         if (lane == i) mine = all;
       }
-      if (mine != 0) publish(row + lane * warps, mine);
+      if (mine != 0) publish(row_of(lane), mine);
       return;
     }
-    __shared__ Quad<unsigned> parts[warps][32];
+    __shared__ Quad<unsigned> parts[Source::warps][32];
     Quad<unsigned> mine{};
 #pragma unroll
     for (int i = 0; i < each * 4; ++i) mine.at[i % 4] = fold(mine.at[i % 4], value(i / 4, i % 4));
     parts[threadIdx.x / 32][lane] = mine;
     __syncthreads();
-    if (threadIdx.x >= tile_cols) return;
+    if (threadIdx.x >= Source::tile_cols) return;
     unsigned all = 0;
     for (const auto& part : parts) all = fold(all, part[threadIdx.x / 4].at[threadIdx.x % 4]);
     if (all != 0) publish(col - lane * 4 + threadIdx.x, all);
   }
 };
 
+struct Words {
+  unsigned* data;
+  std::int64_t count;
+};
+
+/// Unlike the runtime's fill, a kernel lets its neighbours launch early.
+__global__ void __launch_bounds__(threads) clear(const Words words) {
+  await_previous_kernel();
+  if (thread_number() < words.count) words.data[thread_number()] = 0;
+}
+
 /// Magnitudes order as their bits do, with Inf and NaN at the top.
 __global__ void __launch_bounds__(threads) find_largest(const __grid_constant__ Sources sources) {
-  const SourceTile tile(sources, blockIdx.x);
+  const Tile tile(sources, blockIdx.x);
   tile.fold_lines<false>(
       [&](int i, int j) { return __float_as_uint(tile.quads[i].at[j]) & 0x7FFFFFFFU; },
       [&](int line, unsigned bits) { atomicMax(tile.source.largest + line, bits); });
@@ -112,7 +88,7 @@ __global__ void __launch_bounds__(threads) find_largest(const __grid_constant__ 
 
 __global__ void __launch_bounds__(threads) split(const __grid_constant__ Sources sources) {
   // Backwards, to begin with what find_largest left in the cache.
-  const SourceTile tile(sources, gridDim.x - 1 - blockIdx.x);
+  const Tile tile(sources, gridDim.x - 1 - blockIdx.x);
   const Source& source = tile.source;
   const auto scale_of = [&](int line) {
     const int exponent = line_exponent(source.largest[min(line, source.lines - 1)]);
@@ -121,7 +97,7 @@ __global__ void __launch_bounds__(threads) split(const __grid_constant__ Sources
   float scales[each];
 #pragma unroll
   for (int i = 0; i < each; ++i) {
-    scales[i] = scale_of(source.k_major ? tile.row + i * warps : tile.col + i % 4);
+    scales[i] = scale_of(source.k_major ? tile.row_of(i) : tile.col + i % 4);
   }
   const auto scaled = [&](int i, int j) {
     return __fmul_rn(tile.quads[i].at[j], source.k_major ? scales[i] : scales[j]);
@@ -136,10 +112,8 @@ __global__ void __launch_bounds__(threads) split(const __grid_constant__ Sources
       high.at[j] = to_half(scaled(i, j));
       low.at[j] = to_half((scaled(i, j) - to_float(high.at[j])) * low_part_scale);
     }
-    if (tile.count(i) == 0) continue;  // The parts' rows are padded to whole quads.
-    const std::int64_t at = (tile.row + i * warps) * source.part_stride + tile.col;
-    *reinterpret_cast<Quad<Half>*>(source.high + at) = high;
-    *reinterpret_cast<Quad<Half>*>(source.low + at) = low;
+    tile.store(0, i, high);
+    tile.store(1, i, low);
   }
 
   tile.fold_lines<true>(
@@ -189,11 +163,16 @@ __global__ void __launch_bounds__(judge_threads) judge(const __grid_constant__ S
     mine.lines += 1;
     mine.density += static_cast<unsigned>((sources.depth - counts.gaps) * per_element);
   }
-  atomicMax(&surveys[side].unusual, mine.unusual);
-  atomicMax(&surveys[side].most_gaps, mine.most_gaps);
-  atomicMax(&surveys[side].most_tiny, mine.most_tiny);
-  atomicAdd(&surveys[side].lines, mine.lines);
-  atomicAdd(&surveys[side].density, mine.density);
+  mine = {__reduce_max_sync(~0U, mine.unusual), __reduce_max_sync(~0U, mine.most_gaps),
+          __reduce_max_sync(~0U, mine.most_tiny), __reduce_add_sync(~0U, mine.lines),
+          __reduce_add_sync(~0U, mine.density)};
+  if (threadIdx.x % 32 == 0) {
+    atomicMax(&surveys[side].unusual, mine.unusual);
+    atomicMax(&surveys[side].most_gaps, mine.most_gaps);
+    atomicMax(&surveys[side].most_tiny, mine.most_tiny);
+    atomicAdd(&surveys[side].lines, mine.lines);
+    atomicAdd(&surveys[side].density, mine.density);
+  }
   __syncthreads();
   if (threadIdx.x > 0) return;
 
@@ -211,68 +190,42 @@ __global__ void __launch_bounds__(judge_threads) judge(const __grid_constant__ S
   *sources.verdict = !a.unusual && !b.unusual && in_range && many_terms;
 }
 
-/// `lines` is A, or B transposed.
-Source source_of(Launcher& launcher, ConstMatrixView lines, unsigned* largest, LineCounts* counts) {
-  const bool k_major = lines.col_stride == 1 || lines.row_stride != 1;
-  ConstMatrixView stored = k_major ? lines : lines.transposed();
-  if (stored.col_stride != 1) {
-    const MatrixView packed = take_matrix(launcher, DType::f32, stored.rows, stored.cols);
-    launch(launcher, ConvertOp{stored, packed});
-    stored = packed;
-  }
-  const MatrixView high = take_matrix(launcher, DType::f16, stored.rows, stored.cols);
-  const MatrixView low = take_matrix(launcher, DType::f16, stored.rows, stored.cols);
-  return {
-      stored,
-      k_major,
-      quads_aligned(stored),
-      static_cast<unsigned>(ceil_div(stored.rows, tile_rows) * ceil_div(stored.cols, tile_cols)),
-      static_cast<int>(lines.rows),
-      largest,
-      counts,
-      static_cast<Half*>(high.data),
-      static_cast<Half*>(low.data),
-      high.row_stride};
-}
-
-SplitOperand parts_of(const Source& source, int depth) {
-  return {{source.high, source.part_stride, source.lines, depth, source.k_major},
-          {source.low, source.part_stride, source.lines, depth, source.k_major},
-          source.largest};
+/// Leaves in `verdict` whether it served.
+void split_and_multiply(Launcher& launcher, const GemmOp& op, const PartsProduct& product,
+                        int* verdict) {
+  const std::int64_t lines = op.c.rows + op.c.cols;
+  const std::int64_t survey_bytes = lines * (sizeof(LineCounts) + sizeof(unsigned));
+  auto* counts = static_cast<LineCounts*>(launcher.take(survey_bytes));
+  auto* largest = reinterpret_cast<unsigned*>(counts + lines);
+  const std::int64_t words = survey_bytes / sizeof(unsigned);
+  launcher.launch(clear, {ceil_div(words, threads), threads}, {&counts->gaps, words});
+  const Sources sources{
+      {{{launcher, op.a, 2, {}}, largest, counts},
+       {{launcher, op.b.transposed(), 2, {}}, largest + op.c.rows, counts + op.c.rows}},
+      static_cast<int>(op.a.cols),
+      verdict};
+  const auto& [a, b] = sources.both;
+  launcher.launch(find_largest, {a.tiles + b.tiles, threads}, sources);
+  launcher.launch(split, {a.tiles + b.tiles, threads}, sources);
+  launcher.launch(judge, {1, judge_threads}, sources);
+  product.run(launcher, {a.planes(), a.largest}, {b.planes(), b.largest}, {verdict, 1});
 }
 
 }  // namespace
 
-Route route_split(const GpuTraits& gpu, const GemmOp& op) {
+Route route_split_f16(const GpuTraits& gpu, const GemmOp& op, const Route& fallback) {
   const auto [m, n, k] = size_of_product(op);
-  const Tiling tiling = tiling_of_split(gpu, op);
-  const auto run = [op, tiling, fallback = route_mma_f64(gpu, op)](Launcher& launcher, Guard) {
-    const std::int64_t lines = op.c.rows + op.c.cols;
-    const std::int64_t survey_bytes = lines * (sizeof(LineCounts) + sizeof(unsigned));
-    auto* counts = static_cast<LineCounts*>(launcher.take(survey_bytes));
-    auto* largest = reinterpret_cast<unsigned*>(counts + lines);
-    if (!launcher.rehearsal()) {
-      check(cudaMemsetAsync(counts, 0, survey_bytes, launcher.stream()), "fill memory");
-    }
-    const Sources sources{
-        {source_of(launcher, op.a, largest, counts),
-         source_of(launcher, op.b.transposed(), largest + op.c.rows, counts + op.c.rows)},
-        static_cast<int>(op.a.cols),
-        static_cast<int*>(launcher.take(sizeof(int)))};
-    const auto& [a, b] = sources.both;
-    launcher.launch(find_largest, {a.tiles + b.tiles, threads}, sources);
-    launcher.launch(split, {a.tiles + b.tiles, threads}, sources);
-    launcher.launch(judge, {1, judge_threads}, sources);
-
+  const PartsProduct product = plan_parts_product(gpu, op, 2);
+  const auto run = [=](Launcher& launcher, Guard) {
+    auto* verdict = static_cast<int*>(launcher.take(sizeof(int)));
     launcher.note("split into f16");
-    launch_hopper(launcher, op, tiling, parts_of(a, sources.depth), parts_of(b, sources.depth),
-                  {sources.verdict, 1});
-    launcher.note("or in f64");
-    fallback.run(launcher, {sources.verdict, 0});
+    launcher.lend_workspace([&] { split_and_multiply(launcher, op, product, verdict); });
+    launcher.note("or else");
+    fallback.run(launcher, {verdict, 0});
   };
   const double bytes = 4.0 * static_cast<double>((m + n) * k);
   return {"hopper",
-          tiling.cycles + streaming_cycles(gpu, bytes) + streaming_cycles(gpu, 2 * bytes) +
+          product.cycles + streaming_cycles(gpu, bytes) + streaming_cycles(gpu, 2 * bytes) +
               3 * streaming_cycles(gpu, 0),
           run};
 }

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <memory>
+
+#include "device/device.h"
+
+// Runs of a training step's ops that a device may claim, to do each in one kernel. The plain ops
+// define the result, to rounding, and run wherever there is no claim.
+namespace gemmate {
+
+/// The loss, and the backward pass through the last layer. Rows are contiguous.
+struct HeadOp {
+  LossOp loss;  ///< its gradient is "the deltas", which a claim need not write
+  /// The deltas times the weights transposed. Its epilogue is only a gate, and Gate::positive has
+  /// saved the layer's inputs.
+  GemmOp input_deltas;
+  GemmOp weight_gradient;           ///< the inputs transposed times the deltas, into Real
+  ColumnSumOp bias_gradient;        ///< of the deltas, with weight_gradient's alpha and beta
+  ColumnSumOp input_bias_gradient;  ///< of input_deltas.c, with the same
+};
+
+/// A layer's weight gradient, and then an update that begins with that layer. Given the product's
+/// sums, the update's bits are those of OptimizerOp.
+struct DescentOp {
+  /// Its epilogue is only alpha and beta. A claim need not write C, and may skip what lies between
+  /// C's rows, which is zero in all the update's buffers.
+  GemmOp gradient;
+  /// Its gradients start at C, and those after C's last row are in place already.
+  OptimizerOp update;
+};
+
+/// Whether GEMMATE_WHOLE_STEP is `off`, which rules these out as well.
+bool plain_ops_forced();
+
+/// The device's plan, or null.
+std::unique_ptr<GemmPlan> plan_fused(Device& device, const HeadOp& op);
+std::unique_ptr<GemmPlan> plan_fused(Device& device, const DescentOp& op);
+
+}  // namespace gemmate
