@@ -1,8 +1,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backends/cpu/team.h"
 #include "core/clock.h"
-#include "core/numbers.h"
+#include "core/host.h"
 #include "core/text.h"
 #include "data/loader.h"
 #include "data/sample_order.h"
@@ -24,13 +25,15 @@ class Feed {
         timetable_(config, samples_.size()),
         order_(samples_.size(), random_key(config, RandomUse::shuffling), config.shuffle),
         batches_(std::clamp<std::int64_t>(rows_a_delivery / rows(), 1, Loader::most_batches)),
-        device_(open_device(config.placement.devices.front(), config.placement.threads.front())),
+        threads_(config.placement.threads.front() > 0 ? config.placement.threads.front()
+                                                      : default_thread_count()),
+        device_(open_device(config.placement.devices.front(), threads_)),
         stream_(device_->create_stream()),
         loader_(*device_, samples_, scaling_,
                 {.precision = config.precision,
                  .most_rows = batches_ * rows(),
                  .resident = device_->info().is_cpu() || config.data_location != DataLocation::host,
-                 .threads = config.placement.threads.front(),
+                 .threads = threads_,
                  .most_shift = config.shift,
                  .image_width = samples_.image_width}),
         batch_{nullptr,
@@ -75,9 +78,12 @@ class Feed {
   double run_epoch(std::int64_t epoch) {
     const std::int64_t steps = timetable_.steps_per_epoch();
     const double start = now_seconds();
-    for (std::int64_t done = 0; done < steps; done += batches_) {
-      deliver(epoch * steps + done, std::min(batches_, steps - done));
-    }
+    // As in training, the CPU keeps its threads from one batch to the next.
+    cpu::keep_team(device_->info().is_cpu() ? threads_ : 1, [&] {
+      for (std::int64_t done = 0; done < steps; done += batches_) {
+        deliver(epoch * steps + done, std::min(batches_, steps - done));
+      }
+    });
     stream_->synchronize();
     return (now_seconds() - start) / static_cast<double>(steps);
   }
@@ -107,6 +113,7 @@ class Feed {
   Timetable timetable_;
   SampleOrder order_;
   std::int64_t batches_;  // in a delivery
+  int threads_;
   std::unique_ptr<Device> device_;
   std::unique_ptr<Stream> stream_;
   Loader loader_;

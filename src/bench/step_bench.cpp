@@ -68,6 +68,8 @@ StepTimes time_steps(Job& job, const Workload& workload, TrainConfig config, dou
   constexpr std::int64_t endless = 1'000'000'000'000;
   config.steps = endless;
   const double warm_up_s = seconds / 4;
+  // A GPU runs ahead of the reports, so a very short run of steps would be timed badly.
+  const double least_sample_s = std::min(0.02, seconds / 4);
   StepTimes times;
   std::optional<TrainProgress> last;
   double deadline = 0;
@@ -77,13 +79,14 @@ StepTimes time_steps(Job& job, const Workload& workload, TrainConfig config, dou
       times.warm_up_steps = now.step;
       deadline = now_seconds() + seconds;
       if (now.seconds >= warm_up_s) last = now;
-    } else if (now.step > last->step) {
+    } else if (now.step > last->step && now.seconds - last->seconds >= least_sample_s) {
       times.samples_s.push_back((now.seconds - last->seconds) /
                                 static_cast<double>(now.step - last->step));
       last = now;
     }
   };
   hooks.poll = [&] {
+    // The report that follows this call gives the last sample.
     return last && now_seconds() > deadline ? TrainRequest::stop : TrainRequest::none;
   };
   TrainResult result = take_steps(job, workload, config, hooks);

@@ -14,8 +14,10 @@ from gemmate.cli.bench.stage import Case, Entry, Stage, peer_entry, start_stage,
 _INDEXING = {"tensor indexing": True, "tensor indexing, then scaling": False}  # scaled before?
 
 
-def _thread_counts(most: int) -> list[int]:
-    return sorted({most, *(1 << power for power in range(most.bit_length()))})
+def _thread_counts(stage: Stage) -> list[int]:
+    most = stage.mine.threads
+    powers = [1 << power for power in range(most.bit_length())]
+    return sorted({most, *(powers[:2] if stage.quick else powers)})
 
 
 class _Rivals:
@@ -49,7 +51,7 @@ class _Rivals:
         threads = self._stage.mine.threads
         tried = {
             workers: self.time("time_data_loader", workers=workers, threads=threads)
-            for workers in (0, *_thread_counts(threads))
+            for workers in (0, *_thread_counts(self._stage))
         }
         best = min(tried, key=lambda workers: tried[workers]["median_s"])
         others = [{"workers": workers, **entry} for workers, entry in tried.items()]
@@ -61,7 +63,7 @@ def _compare(stage: Stage, case: Case, resident: bool) -> None:
     rivals = _Rivals(stage, case, resident)
     data_loader = peer_entry("DataLoader", rivals.best_data_loader)
     case.config.placement.devices = [stage.mine.device]
-    for threads in _thread_counts(stage.mine.threads):
+    for threads in _thread_counts(stage):
         case.config.placement.threads = [threads]
         ours = timing(_core.time_loader(case.prepared, case.config, stage.seconds))
         indexing = partial(rivals.time, "time_indexing", threads=threads)
