@@ -66,8 +66,10 @@ class Loading:
         while True:
             order = torch.randperm(len(source), device=self._home).split(self._batch)
             if not self._shift:
+                x = source.new_empty((self._batch, source.shape[1]))
                 for rows in order:
-                    x = source.new_empty((len(rows), source.shape[1]), pin_memory=self._pins)
+                    if self._pins:  # the last batch may still be on its way
+                        x = source.new_empty(x.shape, pin_memory=True)
                     torch.index_select(source, 0, rows, out=x)
                     yield x, self._labels.index_select(0, rows)
                 continue

@@ -8,6 +8,7 @@ import importlib
 import json
 import os
 import queue
+import signal
 import threading
 import traceback
 from typing import Any
@@ -19,6 +20,7 @@ def _open(subject: str, **arguments: Any) -> Any:
 
 
 def serve() -> None:
+    os.setpgid(0, 0)  # not a session, which Linux may schedule apart from gemmate's
     # What libraries print must not pass for an answer.
     requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -27,7 +29,9 @@ def serve() -> None:
     def listen() -> None:
         for line in requests:
             waiting.put(line)
-        os.killpg(0, 9)  # gemmate has ended; so do this process and its workers, even if busy
+        os.killpg(
+            0, signal.SIGKILL
+        )  # gemmate has ended; so do this process and its workers, even if busy
 
     threading.Thread(target=listen, daemon=True).start()
     subject = None

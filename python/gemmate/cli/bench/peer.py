@@ -54,7 +54,6 @@ class Peer:
                     stderr=log,
                     text=True,
                     env={**os.environ, **(environment or {})},
-                    start_new_session=True,
                 )
         except OSError as error:
             self.obstacle = f"cannot start {python}: {error.strerror}"
