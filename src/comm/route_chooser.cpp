@@ -1,6 +1,7 @@
 #include "comm/route_chooser.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "comm/packing.h"
@@ -13,7 +14,6 @@ namespace {
 constexpr double change = 2;     // a call that gets this much slower or faster means another load
 constexpr double hopeless = 2;   // a route that is this much slower gets no second race
 constexpr double race_s = 4e-3;  // for each route
-constexpr double slow_call_s = 0.05;  // noise is small beside it, so one sample will do
 // Measuring takes at most these parts of the time.
 constexpr double after_a_change = 0.1;
 constexpr double routinely = 0.01;
@@ -50,35 +50,37 @@ bool RouteChooser::is_stale() {
   return part_spent < (changed ? after_a_change : routinely);
 }
 
-std::vector<double> RouteChooser::race(const std::vector<Route>& routes, const Trial& trial,
-                                       int laps) {
-  std::vector<double> medians;
-  for (const Route route : routes) {
-    // The first call warms the caches, and brings the ranks together.
-    const bool slow = pool({trial(route)}).front().front() > slow_call_s;
-    std::vector<double> samples(slow ? 1 : laps);
-    for (double& seconds : samples) seconds = trial(route);
-    medians.push_back(median(samples));
-  }
-  for (const std::vector<double>& member : pool(medians)) {
-    for (std::size_t i = 0; i < routes.size(); ++i) medians[i] = std::max(medians[i], member[i]);
-  }
-  return medians;
+double RouteChooser::slowest(double seconds) { return std::ranges::max(pool({seconds})).front(); }
+
+bool RouteChooser::keeps_up(Route route, const Trial& trial, double limit_s) {
+  return std::ranges::all_of(std::array{512, 64, 8}, [&](int shrink) {
+    // A first call may have links to open.
+    const auto in_time = [&] { return slowest(trial(route, shrink)) <= limit_s; };
+    return in_time() || in_time();
+  });
+}
+
+double RouteChooser::race(Route route, const Trial& trial, int laps) {
+  trial(route, 1);  // warms the caches, and brings the ranks together
+  std::vector<double> samples(laps);
+  for (double& seconds : samples) seconds = trial(route, 1);
+  return slowest(median(samples));
 }
 
 void RouteChooser::measure(const std::vector<Route>& routes, const Trial& trial) {
   const double start = now_seconds();
-  std::vector<double> seconds = race(routes, trial, 3);
-  const double best_s = std::ranges::min(seconds);
-  std::vector<Route> finalists;
-  for (std::size_t i = 0; i < routes.size(); ++i) {
-    if (seconds[i] <= hopeless * best_s) finalists.push_back(routes[i]);
+  std::vector<std::pair<double, Route>> field;
+  double best_s = std::numeric_limits<double>::infinity();
+  for (const Route route : routes) {
+    if (!field.empty() && !keeps_up(route, trial, hopeless * best_s)) continue;
+    best_s = std::min(best_s, field.emplace_back(race(route, trial, 3), route).first);
   }
-  route_ = finalists.front();
-  if (finalists.size() > 1) {
-    seconds = race(finalists, trial, static_cast<int>(std::clamp(race_s / best_s, 5.0, 100.0)));
-    route_ = finalists[std::ranges::min_element(seconds) - seconds.begin()];
+  std::erase_if(field, [&](const auto& entry) { return entry.first > hopeless * best_s; });
+  const auto laps = static_cast<int>(std::clamp(race_s / best_s, 5.0, 100.0));
+  for (auto& [seconds, route] : field) {
+    if (field.size() > 1) seconds = race(route, trial, laps);
   }
+  route_ = std::ranges::min(field).second;
   calls_to_review_ = calls_between_reviews(best_s);
   recent_s_.clear();
   usual_s_ = 0;

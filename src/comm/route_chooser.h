@@ -13,15 +13,15 @@ namespace gemmate {
 /// faster. Ranks decide from the same pooled figures, so they agree.
 class RouteChooser {
  public:
-  /// Runs a call like the real one on a route, and returns its seconds.
-  using Trial = std::function<double(Route)>;
+  /// Runs a call like the real one, but `shrink` times smaller, and returns its seconds.
+  using Trial = std::function<double(Route, int shrink)>;
 
   RouteChooser(Communicator& comm, std::vector<int> group)
       : comm_(comm), group_(std::move(group)) {}
 
   /// Collective, before each call: whether measure() has to come first.
   bool is_stale();
-  /// Collective.
+  /// Collective. The first route should be one that is never very slow.
   void measure(const std::vector<Route>& routes, const Trial& trial);
   Route route() const { return route_; }
   /// Takes the time of a real call.
@@ -35,8 +35,13 @@ class RouteChooser {
   static int calls_between_reviews(double call_s);
   /// Collective: every member's values.
   std::vector<std::vector<double>> pool(const std::vector<double>& mine);
-  /// Collective: for each route, the slowest member's median.
-  std::vector<double> race(const std::vector<Route>& routes, const Trial& trial, int laps);
+  /// Collective: the largest of the members' values.
+  double slowest(double seconds);
+  /// Collective: whether smaller calls take less than `limit_s`. On a busy GPU, a whole call can
+  /// take a thousand times as long on one route as on another, so it is not tried at once.
+  bool keeps_up(Route route, const Trial& trial, double limit_s);
+  /// Collective: the slowest member's median.
+  double race(Route route, const Trial& trial, int laps);
 
   Communicator& comm_;
   std::vector<int> group_;

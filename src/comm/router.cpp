@@ -7,6 +7,7 @@
 #include "comm/ccl_carrier.h"
 #include "comm/pipeline.h"
 #include "core/clock.h"
+#include "core/numbers.h"
 #include "core/span.h"
 
 namespace gemmate {
@@ -82,16 +83,18 @@ Route Router::choose(const Collective& call, Route wanted) {
 void Router::measure(RouteChooser& chooser, Collective call) {
   const Span span("choose a route");
   constexpr std::int64_t most_bytes = 64 << 20;  // by then, each route has reached its full speed
-  call.count = std::min(call.count, most_bytes * call.count / whole_bytes(call, group_.size()));
+  call.count = std::min(call.count, most_bytes / (whole_bytes(call, group_.size()) / call.count));
   const std::int64_t bytes = whole_bytes(call, group_.size()) + Collective::padding_bytes;
   const Buffer zeros = seat_.device->allocate(bytes);
   const std::unique_ptr<Stream> stream = seat_.device->create_stream();
   stream->fill_bytes(zeros.get(), 0, bytes);
   stream->synchronize();
-  std::byte* const my_block = zeros.get() + group_.me * call.count * size_of(call.element);
-  call.send = call.kind == Collective::Kind::all_gather ? my_block : zeros.get();
-  call.receive = call.kind == Collective::Kind::reduce_scatter ? my_block : zeros.get();
-  chooser.measure(choices_->routes, [&](Route route) {
+  const std::int64_t count = call.count;
+  chooser.measure(choices_->routes, [&](Route route, int shrink) {
+    call.count = ceil_div(count, shrink);
+    std::byte* const my_block = zeros.get() + group_.me * call.count * size_of(call.element);
+    call.send = call.kind == Collective::Kind::all_gather ? my_block : zeros.get();
+    call.receive = call.kind == Collective::Kind::reduce_scatter ? my_block : zeros.get();
     const double start = now_seconds();
     enqueue(call, route, nullptr, nullptr);
     finish();
@@ -126,7 +129,7 @@ int Router::advance() {
 }
 
 void Router::finish() {
-  std::int64_t bytes = Ring::round_bytes;  // even a short call may wait for a time slice
+  std::int64_t bytes = 0;
   for (const Queued& queued : queue_) bytes += whole_bytes(queued.call, group_.size());
   try {
     comm_.wait_until([this] { return advance(); }, bytes);

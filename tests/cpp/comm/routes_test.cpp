@@ -99,7 +99,7 @@ TEST(RouteChooser, RanksAgreeAndFollowTheLoad) {
     RouteChooser chooser(job.communicator(), {0, 1});
     bool busy = false;
     // Direct is best on rank 0 alone. Only rank 1 has a load, and staged does not feel it.
-    const auto seconds = [&](Route route) {
+    const auto seconds = [&](Route route, int /*shrink*/) {
       if (route == Route::direct) return job.rank() == 0 ? 1e-3 : 9e-3;
       return route == Route::staged ? 3e-3 : busy && job.rank() == 1 ? 0.1 : 2e-3;
     };
@@ -108,7 +108,7 @@ TEST(RouteChooser, RanksAgreeAndFollowTheLoad) {
         if (chooser.is_stale())
           chooser.measure({Route::staged, Route::direct, Route::ccl}, seconds);
         if (chooser.route() == wanted) return true;
-        chooser.observe(seconds(chooser.route()));
+        chooser.observe(seconds(chooser.route(), 1));
       }
       return false;
     };
@@ -118,6 +118,22 @@ TEST(RouteChooser, RanksAgreeAndFollowTheLoad) {
     busy = false;
     EXPECT_TRUE(settles_on(Route::ccl));
   });
+}
+
+TEST(RouteChooser, SparesItselfAWholeCallOnAHopelessRoute) {
+  Job job = Job::alone();
+  RouteChooser chooser(job.communicator(), {0});
+  double spent_s = 0;
+  chooser.measure({Route::staged, Route::direct, Route::ccl}, [&](Route route, int shrink) {
+    // Ccl starts late, and is still the fastest for the whole call.
+    const double seconds = route == Route::staged   ? 5e-3 / shrink
+                           : route == Route::direct ? 10.0 / shrink
+                                                    : 2e-3 + 1e-3 / shrink;
+    spent_s += seconds;
+    return seconds;
+  });
+  EXPECT_EQ(chooser.route(), Route::ccl);
+  EXPECT_LT(spent_s, 0.2);
 }
 
 TEST(Collectives, ANamedRouteNeverFallsBack) {
