@@ -156,3 +156,20 @@ def test_a_run_that_diverged_keeps_its_first_losses(tmp_path):
     report = report_on(edited(tmp_path, "train", loss_history=history))
     assert named(report.charts, "loss").lines[0].y == [2, 50]
     assert "diverged near step 21" in report.problems[0]
+
+
+def test_sweeps_of_different_devices_get_a_warning(tmp_path):
+    for name, device in (("a.txt", "Old GPU"), ("a_contended_low.txt", "New GPU")):
+        rows = write_sweep(tmp_path / name, 10).read_text()
+        (tmp_path / name).write_text(f"# Rank 0 Pid 1 on host device 0 [0x1a] {device}\n{rows}")
+    assert "other devices" in report_on(tmp_path).problems[0]
+
+
+def test_each_type_is_compared_with_its_own_peer(tmp_path):
+    def add_a_type(result):
+        peers = [timed("MPI_Allreduce", 6)]
+        case = result["cases"][0] | {"peers": peers}
+        result["cases"] = [case | timed("", 2, dtype="float"), case | timed("", 3, dtype="double")]
+
+    report = report_on(edited(tmp_path, "bench-all/allreduce", add_a_type))
+    assert [one.compared[0].ratio for one in report.headlines if one.compared] == [3, 2]

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from gemmate.report.document import joined
+
 IDLE = "none"
 LEVELS = (IDLE, "low", "medium", "high")
 
@@ -33,3 +35,48 @@ class Sweep:
     peer: bool = False
     out_of_place: dict[int, Point] = field(default_factory=dict)
     in_place: dict[int, Point] = field(default_factory=dict)
+
+
+@dataclass
+class Curve:
+    """A sweep's points in one placement, and those of the same sweep without load."""
+
+    sweep: Sweep
+    name: str
+    points: dict[int, Point]
+    idle: dict[int, Point]
+
+    @property
+    def load(self) -> str:
+        return load_name(self.sweep.level)
+
+    @property
+    def slowdowns(self) -> dict[int, float]:
+        sizes = [size for size in self.points if size in self.idle]
+        return {size: self.points[size].seconds / self.idle[size].seconds for size in sizes}
+
+
+def level_order(level: str) -> int:
+    return LEVELS.index(level) if level in LEVELS else len(LEVELS)
+
+
+def curves_of(sweeps: list[Sweep], in_place: bool) -> list[Curve]:
+    def points(sweep: Sweep) -> dict[int, Point]:
+        return dict(sorted((sweep.in_place if in_place else sweep.out_of_place).items()))
+
+    kinds = len({sweep.kind for sweep in sweeps}) > 1
+    idle = {(sweep.name, sweep.kind): points(sweep) for sweep in sweeps if sweep.level == IDLE}
+    order = list(dict.fromkeys((sweep.name, sweep.kind) for sweep in sweeps))
+    return [
+        Curve(
+            sweep,
+            joined(sweep.name, sweep.kind * kinds),
+            points(sweep),
+            {} if sweep.level == IDLE else idle.get((sweep.name, sweep.kind), {}),
+        )
+        for sweep in sorted(
+            sweeps,
+            key=lambda one: (one.peer, order.index((one.name, one.kind)), level_order(one.level)),
+        )
+        if points(sweep)
+    ]

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import Any
 
@@ -22,35 +21,12 @@ from gemmate.report.document import (
 )
 from gemmate.report.sections.setup import shared_gpus
 from gemmate.report.sources import Result
-from gemmate.report.sweeps import IDLE, LEVELS, Point, Sweep, load_name
+from gemmate.report.sweeps import IDLE, Curve, Point, Sweep, curves_of, level_order, load_name
 from gemmate.report.timing import SPREAD_CAPTION, speedup, timing
 from gemmate.report.units import BANDWIDTH, BYTES, COUNT, RATIO, SECONDS, TEXT
 
 _YARDSTICK = "pinned round trip"  # a bound, which sums nothing, and so no rival
 _SLOWDOWN = units.Unit(lambda value: f"{value:,.1f}{units.TIMES}")
-
-
-@dataclass
-class _Curve:
-    """A sweep's points in one placement, and those of the same sweep without load."""
-
-    sweep: Sweep
-    name: str
-    points: dict[int, Point]
-    idle: dict[int, Point]
-
-    @property
-    def load(self) -> str:
-        return load_name(self.sweep.level)
-
-    @property
-    def slowdowns(self) -> dict[int, float]:
-        sizes = [size for size in self.points if size in self.idle]
-        return {size: self.points[size].seconds / self.idle[size].seconds for size in sizes}
-
-
-def _rank_of(level: str) -> int:
-    return LEVELS.index(level) if level in LEVELS else len(LEVELS)
 
 
 def _point(size: int, entry: dict[str, Any], bus_factor: float) -> Point:
@@ -80,29 +56,7 @@ def _sweeps(result: Result, skipped: list[Skip]) -> list[Sweep]:
     return list(found.values())
 
 
-def _curves(sweeps: list[Sweep], in_place: bool) -> list[_Curve]:
-    def points(sweep: Sweep) -> dict[int, Point]:
-        return dict(sorted((sweep.in_place if in_place else sweep.out_of_place).items()))
-
-    kinds = len({sweep.kind for sweep in sweeps}) > 1
-    idle = {(sweep.name, sweep.kind): points(sweep) for sweep in sweeps if sweep.level == IDLE}
-    order = list(dict.fromkeys((sweep.name, sweep.kind) for sweep in sweeps))
-    return [
-        _Curve(
-            sweep,
-            joined(sweep.name, sweep.kind * kinds),
-            points(sweep),
-            {} if sweep.level == IDLE else idle.get((sweep.name, sweep.kind), {}),
-        )
-        for sweep in sorted(
-            sweeps,
-            key=lambda one: (one.peer, order.index((one.name, one.kind)), _rank_of(one.level)),
-        )
-        if points(sweep)
-    ]
-
-
-def _size_axis(curves: list[_Curve]) -> Axis:
+def _size_axis(curves: list[Curve]) -> Axis:
     sizes = {size for curve in curves for size in curve.points}
     first, last = math.ceil(math.log2(min(sizes))), math.floor(math.log2(max(sizes)))
     powers = range(last, first - 1, -max(1, math.ceil((last - first) / 6)))
@@ -112,7 +66,7 @@ def _size_axis(curves: list[_Curve]) -> Axis:
 
 
 def _charts(
-    curves: list[_Curve], title: str, placement: str, key: Callable[[_Curve], tuple[str, int]]
+    curves: list[Curve], title: str, placement: str, key: Callable[[Curve], tuple[str, int]]
 ) -> list[Chart]:
     """`key` gives a curve's label and style."""
     # One rank's bus bandwidth is zero by definition.
@@ -156,16 +110,16 @@ def _charts(
     ]
 
 
-def _all_charts(curves: list[_Curve], placement: str) -> list[Chart]:
+def _all_charts(curves: list[Curve], placement: str) -> list[Chart]:
     """The routes side by side, idle and under the most load; then each one's levels."""
     names = list(dict.fromkeys(curve.name for curve in curves))
     peers = list(dict.fromkeys(curve.name for curve in curves if curve.sweep.peer))
-    levels = sorted({curve.sweep.level for curve in curves}, key=_rank_of)
+    levels = sorted({curve.sweep.level for curve in curves}, key=level_order)
 
-    def by_name(curve: _Curve) -> tuple[str, int]:
+    def by_name(curve: Curve) -> tuple[str, int]:
         return curve.name, (peers if curve.sweep.peer else names).index(curve.name)
 
-    def by_level(curve: _Curve) -> tuple[str, int]:
+    def by_level(curve: Curve) -> tuple[str, int]:
         return curve.load, levels.index(curve.sweep.level)
 
     charts, drawn = [], []
@@ -182,7 +136,7 @@ def _all_charts(curves: list[_Curve], placement: str) -> list[Chart]:
     return charts
 
 
-def _summary(curves: list[_Curve], placement: str) -> Table:
+def _summary(curves: list[Curve], placement: str) -> Table:
     size = max(set.intersection(*(set(curve.points) for curve in curves)), default=None)
     rows = []
     for curve in curves:
@@ -208,7 +162,7 @@ def _every_point(sweeps: list[Sweep]) -> Table:
             *(point.p50_s, point.p99_s, point.algbw, point.busbw, ratios.get(size), point.wrong),
         ]
         for placement in ("out of place", "in place")
-        for curve in _curves(sweeps, placement == "in place")
+        for curve in curves_of(sweeps, placement == "in place")
         for ratios in [curve.slowdowns]
         for size, point in curve.points.items()
     ]
@@ -218,14 +172,14 @@ def _every_point(sweeps: list[Sweep]) -> Table:
     return Table("allreduce-sizes", "Every size", columns, rows, detail=True)
 
 
-def _headlines(title: str, curves: list[_Curve], placement: str) -> list[Headline]:
+def _headlines(title: str, curves: list[Curve], placement: str) -> list[Headline]:
     """For one route, every level. For several, the highest."""
     ours = [curve for curve in curves if not curve.sweep.peer]
     alone = len({curve.name for curve in ours}) == 1
-    most = max(_rank_of(curve.sweep.level) for curve in ours)
+    most = max(level_order(curve.sweep.level) for curve in ours)
     found = []
     for curve in ours:
-        if not alone and _rank_of(curve.sweep.level) != most:
+        if not alone and level_order(curve.sweep.level) != most:
             continue
         size = max(curve.slowdowns or curve.points)
         where, point = f"at {units.size(size)}, {placement}", curve.points[size]
@@ -242,13 +196,14 @@ def _headlines(title: str, curves: list[_Curve], placement: str) -> list[Headlin
 def _beside_peers(result: Result, in_place: bool, made: Section) -> None:
     """The default route, or else each, at the least load that was measured."""
     cases = [case for case in result.each("cases") if case["in_place"] == in_place]
-    level = min((case["level"] for case in cases), key=_rank_of, default=IDLE)
+    level = min((case["level"] for case in cases), key=level_order, default=IDLE)
     duels: dict[str, dict[int, Speedup]] = {}
+    kinds = len({(case["dtype"], case["op"]) for case in cases}) > 1
     for case in cases:
         for peer in case.get("peers", ()) if case["level"] == level else ():
             ours, theirs = timing(case), timing(peer)
             if ours and theirs and peer["name"] != _YARDSTICK:
-                name = joined(case["route"], result.label)
+                name = joined(case["route"], result.label, *(case["dtype"], case["op"]) * kinds)
                 bar = speedup(units.size(case["bytes"]), peer["name"], ours, theirs)
                 duels.setdefault(name, {})[case["bytes"]] = bar
     default = {name: bars for name, bars in duels.items() if name.startswith("auto")}
@@ -272,10 +227,10 @@ def section(results: list[Result], files: list[Sweep], in_place: bool) -> Sectio
     sweeps = [sweep for result in results for sweep in _sweeps(result, made.skipped)] + files
     if not sweeps:
         return made
-    if not _curves(sweeps, in_place):
+    if not curves_of(sweeps, in_place):
         in_place = not in_place
     placement = "in place" if in_place else "out of place"
-    curves = _curves(sweeps, in_place)
+    curves = curves_of(sweeps, in_place)
     made.intro = "Slowdown is the time beside a load, over the same route's time without one."
     made.intro *= any(curve.slowdowns for curve in curves)
     made.headlines += _headlines(made.title, curves, placement)
@@ -289,6 +244,9 @@ def section(results: list[Result], files: list[Sweep], in_place: bool) -> Sectio
         points = [*sweep.out_of_place.values(), *sweep.in_place.values()]
         if wrong := sorted({point.bytes for point in points if point.wrong}):
             made.problems.append(f"{name}: wrong values at {', '.join(map(units.size, wrong))}")
+        devices = {one.hardware for one in sweeps if one.name == sweep.name and one.hardware}
+        if sweep.level == IDLE and len(devices) > 1:
+            made.problems.append(f"{name} ran on other devices than the sweeps under load")
         if not any(curve.sweep is sweep for curve in curves):
             made.notes.append(f"{name} has no times {placement}; see the table of every size.")
     for name in dict.fromkeys(c.name for c in curves if c.sweep.level != IDLE and not c.slowdowns):
