@@ -2,6 +2,8 @@ import statistics
 
 import pytest
 
+from gemmate.cli.bench import nccl_format
+
 QUICK = ("bench", "allreduce", "--device", "cpu", "--threads", 1)
 
 
@@ -30,6 +32,17 @@ def test_the_table_is_that_of_nccl_tests(gemmate, mpi):
     # The heading of all_reduce_perf 2.17, to the space.
     heading = "#       size         count      type   redop    root"
     assert heading + "     time   algbw   busbw  #wrong" * 2 + " " in lines
+
+
+def test_wrong_values_show_in_the_row_and_the_footer():
+    right = {"bytes": 8, "count": 2, "dtype": "float", "op": "sum", "mean_s": 0.1234567}
+    right |= {"algbw": 1.0, "busbw": 1.5, "wrong": 0}
+    wrong = {**right, "wrong": 2}
+    assert nccl_format.row(right, wrong).split()[5:] == [
+        *("123457", "1.00", "1.50", "0"),
+        *("123457", "1.00", "1.50", "2"),
+    ]
+    assert nccl_format.foot([right, wrong]).startswith("# Out of bounds values : 1 FAILED\n")
 
 
 def test_every_type_and_operation_is_right_on_three_ranks(gemmate):
