@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstring>
 
+#include "backends/cpu/team.h"
 #include "comm/ordered_sum.h"
 
 namespace gemmate {
@@ -238,11 +239,13 @@ void Pipeline::reduce(Element element, std::span<const std::byte* const> terms,
   const auto threads =
       static_cast<int>(std::min<std::int64_t>(threads_, bytes / least_bytes_a_thread));
   if (threads <= 1) return combine_on_host(element, reduction, terms, targets, 0, count);
-  const std::int64_t part = round_up(ceil_div(count, threads), 64);
-#pragma omp parallel for num_threads(threads_)
-  for (std::int64_t first = 0; first < count; first += part) {
-    combine_on_host(element, reduction, terms, targets, first, std::min(part, count - first));
-  }
+  // All of them, because OpenMP ends the threads that a smaller region leaves out.
+  cpu::run_team(threads_, [&](const cpu::Team& team) {
+    const int parts = std::min(threads, team.size);
+    if (team.index >= parts) return;
+    const cpu::Range share = cpu::split(count, 64, team.index, parts);
+    combine_on_host(element, reduction, terms, targets, share.first, share.count);
+  });
 }
 
 }  // namespace gemmate

@@ -18,12 +18,33 @@ namespace {
 
 constexpr std::int64_t element = sizeof(float);
 
-// A few rows of partial sums cross between cores faster than many rows of weights. A shifted image
-// cannot be cut into columns.
-bool splits_inputs(const WholeStepOp& op, int parts) {
+std::optional<InputFloor> floor_if_it_pays(const WholeStepOp& op, const InstructionSet& set) {
+  InputFloor floor(op.samples);
   const DenseLayer& first = op.layers.front();
-  return parts > 1 && !op.shifts && 2 * op.most_rows <= first.inputs &&
-         op.most_rows * first.row_stride * element <= 1 << 20;
+  const SparseGemm product({nullptr, DType::f32, op.most_rows, first.inputs},
+                           {nullptr, DType::f32, first.inputs, first.outputs}, set);
+  return product.pays(floor.density()) ? std::optional(std::move(floor)) : std::nullopt;
+}
+
+WeightShares share_weights(const WholeStepOp& op, const std::optional<InputFloor>& floor,
+                           int parts) {
+  WeightShares shares;
+  for (const DenseLayer& layer : op.layers) {
+    // Whole cache lines of activations, unless that would leave the parts too unequal.
+    const std::int64_t grain = layer.inputs / parts >= 64 ? 16 : 1;
+    const bool uneven = floor && shares.inputs.empty();
+    std::vector<Range>& inputs = shares.inputs.emplace_back();
+    for (int part = 0; part < parts; ++part) {
+      inputs.push_back(uneven ? floor->split(grain, part, parts)
+                              : split(layer.inputs, grain, part, parts));
+    }
+  }
+  // A few rows of partial sums cross between cores faster than many rows of weights. A shifted
+  // image cannot be cut into columns.
+  const DenseLayer& first = op.layers.front();
+  shares.split_inputs = parts > 1 && !op.shifts && 2 * op.most_rows <= first.inputs &&
+                        op.most_rows * first.row_stride * element <= 1 << 20;
+  return shares;
 }
 
 /// A step in phases, within which no thread waits for another. Each thread
@@ -36,12 +57,10 @@ class CpuStep final : public WholeStepPlan {
       : op_(std::move(op)),
         layers_(static_cast<int>(op_.layers.size())),
         part_count_(parts),
-        splits_inputs_(splits_inputs(op_, parts)),
         set_(best_set(op_.precision)),
-        tensors_(device, op_, splits_inputs_ ? parts : 0),
-        floor_(op_.samples) {
-    const GemmOp first = tensors_.forward(0, {0, op_.most_rows}, nullptr);
-    if (!SparseGemm(first.a, first.b, set_).pays(floor_->density())) floor_.reset();
+        floor_(floor_if_it_pays(op_, set_)),
+        shares_(share_weights(op_, floor_, parts)),
+        tensors_(device, op_, shares_) {
     for (const DenseLayer& layer : op_.layers) {
       bias_starts_.push_back(bias_starts_.back() + layer.row_stride);
     }
@@ -81,11 +100,6 @@ class CpuStep final : public WholeStepPlan {
   float* bias_of(const Buffer& biases, int layer) const {
     return reinterpret_cast<float*>(biases.get()) + bias_starts_[layer];
   }
-  Range inputs_of(int layer, int part) const {
-    // Whole cache lines of activations, unless that would leave the parts too unequal.
-    const std::int64_t inputs = op_.layers[layer].inputs;
-    return split(inputs, inputs / part_count_ >= 64 ? 16 : 1, part, part_count_);
-  }
   const float* floor_of(int layer, std::int64_t first_input) const {
     return layer == 0 && floor_ ? floor_->row() + first_input : nullptr;
   }
@@ -98,16 +112,15 @@ class CpuStep final : public WholeStepPlan {
     };
     for (int layer = 0; layer < layers_; ++layer) {
       for (std::int64_t rows = 1; rows <= ceil_div(op_.most_rows, part_count_); ++rows) {
-        fit(tensors_.forward(layer, {0, rows}, nullptr));
+        if (layer > 0 || !shares_.split_inputs) fit(tensors_.forward(layer, {0, rows}, nullptr));
         if (layer > 0) fit(tensors_.backward(layer, {0, rows}));
       }
       std::set<std::int64_t> sizes;
       for (int part = 0; part < part_count_; ++part) {
-        const Range inputs = inputs_of(layer, part);
-        if (!sizes.insert(inputs.count).second) continue;
+        if (!sizes.insert(shares_.inputs[layer][part].count).second) continue;
         for (std::int64_t rows = 0; rows <= op_.most_rows; ++rows) {
-          fit(tensors_.gradient(layer, inputs, rows));
-          if (layer == 0 && splits_inputs_) fit(tensors_.partial_forward(part, inputs, rows));
+          fit(tensors_.gradient(layer, part, rows));
+          if (layer == 0 && shares_.split_inputs) fit(tensors_.partial_forward(part, rows));
         }
       }
     }
@@ -115,10 +128,9 @@ class CpuStep final : public WholeStepPlan {
   }
 
   void run(StepBatches step) {
-    const std::int64_t row_bytes = target_bytes();
     if (floor_) step.gather = floor_->take_apart(step.gather);
-    for (; step.steps > 0; --step.steps, ++step.scalars, ++step.totals) {
-      if (splits_inputs_ && step.rows > 0) run_phase(&CpuStep::multiply_inputs, step);
+    if (shares_.split_inputs) run_phase(&CpuStep::multiply_inputs, step);
+    for (; step.steps > 0; step = after(step)) {
       run_phase(&CpuStep::pass_rows, step);
       run_phase(&CpuStep::learn, step);
       *step.totals = {};
@@ -126,8 +138,6 @@ class CpuStep final : public WholeStepPlan {
         step.totals->loss += part.totals.loss;
         step.totals->correct += part.totals.correct;
       }
-      step.gather = step.gather.part(step.rows, {});
-      step.targets = static_cast<const std::byte*>(step.targets) + step.rows * row_bytes;
     }
   }
 
@@ -144,17 +154,25 @@ class CpuStep final : public WholeStepPlan {
     return op_.layers.back().outputs * element;
   }
 
+  StepBatches after(StepBatches step) const {
+    step.gather = step.gather.part(step.rows, {});
+    step.targets = static_cast<const std::byte*>(step.targets) + step.rows * target_bytes();
+    ++step.scalars;
+    ++step.totals;
+    --step.steps;
+    return step;
+  }
+
   void multiply_inputs(const StepBatches& step, int index) {
-    const Range inputs = inputs_of(0, index);
-    const MatrixView all = tensors_.activations(0, {0, step.rows});
-    GatherOp gather = step.gather;
-    gather.from = gather.from.block(0, inputs.first, gather.from.rows, inputs.count);
-    gather.mean = static_cast<const float*>(gather.mean) + inputs.first;
-    gather.scale = static_cast<const float*>(gather.scale) + inputs.first;
-    gather.to = all.block(0, inputs.first, all.rows, inputs.count);
-    set_.gather(gather);
-    parts_[index].products.multiply(tensors_.partial_forward(index, inputs, step.rows),
-                                    floor_of(0, inputs.first), bias_of(parts_[index].biases, 0));
+    if (!shares_.split_inputs || step.rows == 0) return;
+    const auto [first, count] = shares_.inputs[0][index];
+    const GatherOp& all = step.gather;
+    set_.gather({all.from.block(0, first, all.from.rows, count), all.rows,
+                 static_cast<const float*>(all.mean) + first,
+                 static_cast<const float*>(all.scale) + first,
+                 tensors_.own_inputs(0, index, step.rows)});
+    parts_[index].products.multiply(tensors_.partial_forward(index, step.rows), floor_of(0, first),
+                                    bias_of(parts_[index].biases, 0));
   }
 
   void pass_rows(const StepBatches& step, int index) {
@@ -168,8 +186,8 @@ class CpuStep final : public WholeStepPlan {
     StepScalars scalars = *step.scalars;
     scalars.first_row += rows.first;
     const GemmOp first = tensors_.forward(0, rows, &scalars);
-    if (splits_inputs_) {
-      set_.f32.finish(first, tensors_.add_partials(index, rows), 0, 0);
+    if (shares_.split_inputs) {
+      set_.sparse.finish(first, tensors_.add_partials(index, rows), 0, 0);
     } else {
       set_.gather(step.gather.part(rows.first, tensors_.activations(0, rows)));
       part.products.multiply(first, floor_of(0, 0), bias_of(part.biases, 0));
@@ -203,7 +221,7 @@ class CpuStep final : public WholeStepPlan {
     // The first layer comes last: the next step starts with its weights.
     for (int layer = layers_ - 1; layer >= 0; --layer) {
       const DenseLayer& place = op_.layers[layer];
-      const Range inputs = inputs_of(layer, index);
+      const std::int64_t first_input = shares_.inputs[layer][index].first;
       GradientBlock gradient = {
           .sums = bias_of(part.biases, layer),
           .rows = 1,
@@ -214,19 +232,21 @@ class CpuStep final : public WholeStepPlan {
           .first = place.start + place.inputs * place.row_stride,
           .stride = place.row_stride};
       if (index == 0) set_.sparse.use_gradient(gradient, optimizer);  // the bias
-      gradient.row_factors = floor_of(layer, inputs.first);
-      gradient.first = place.start + inputs.first * place.row_stride;
-      part.products.learn(tensors_.gradient(layer, inputs, step.rows), gradient, optimizer);
+      gradient.row_factors = floor_of(layer, first_input);
+      gradient.first = place.start + first_input * place.row_stride;
+      part.products.learn(tensors_.gradient(layer, index, step.rows), gradient, optimizer);
     }
+    // It reads only what this part has just updated, so it need not wait for the others.
+    if (step.steps > 1) multiply_inputs(after(step), index);
   }
 
   WholeStepOp op_;
   int layers_;
   int part_count_;
-  bool splits_inputs_;
   const InstructionSet& set_;
+  std::optional<InputFloor> floor_;
+  WeightShares shares_;
   StepTensors tensors_;
-  std::optional<InputFloor> floor_;  // if taking the inputs apart pays
   std::vector<std::int64_t> bias_starts_ = {0};
   std::vector<Part> parts_;
 };

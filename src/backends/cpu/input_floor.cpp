@@ -24,10 +24,32 @@ InputFloor::InputFloor(const ConstMatrixView& samples)
     }
   }
   for (std::int64_t col = 0; col < samples.cols; ++col) {
-    if (counts[col] < std::max<std::int64_t>(2, rows / 8)) continue;
-    floors_[col] = least[col];
-    density_ -= static_cast<double>(counts[col]) / static_cast<double>(rows * samples.cols);
+    const bool common = counts[col] >= std::max<std::int64_t>(2, rows / 8);
+    if (common) floors_[col] = least[col];
+    const double share = common ? static_cast<double>(counts[col]) / static_cast<double>(rows) : 0;
+    densities_.push_back(densities_.back() + 1 - share);
   }
+}
+
+double InputFloor::density() const {
+  return densities_.back() / static_cast<double>(floors_.size());
+}
+
+Range InputFloor::split(std::int64_t grain, int part, int parts) const {
+  // Even a column that is always on its floor is listed, and has weights to update.
+  constexpr double least_work = 0.3;
+  const auto work_before = [&](std::int64_t col) {
+    return densities_[col] + least_work * static_cast<double>(col);
+  };
+  const std::int64_t cols = std::ssize(floors_);
+  const auto start = [&](int index) {
+    if (index == parts) return cols;
+    const double work = work_before(cols) * index / parts;
+    std::int64_t col = 0;
+    while (col + grain <= cols && work_before(col + grain / 2) < work) col += grain;
+    return col;
+  };
+  return {start(part), start(part + 1) - start(part)};
 }
 
 GatherOp InputFloor::take_apart(GatherOp gather) {

@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "backends/cpu/team.h"
 #include "device/ops.h"
 
 namespace gemmate::cpu {
@@ -18,7 +19,10 @@ class InputFloor {
   explicit InputFloor(const ConstMatrixView& samples);
 
   /// The share of elements that are off their column's floor.
-  double density() const { return density_; }
+  double density() const;
+  /// One of `parts` runs of columns that are about equal work. Each starts at a multiple of
+  /// `grain`.
+  Range split(std::int64_t grain, int part, int parts) const;
 
   /// A gather that gives the sparse part. Sets `row()` to the constant one.
   GatherOp take_apart(GatherOp gather);
@@ -26,7 +30,7 @@ class InputFloor {
 
  private:
   std::vector<std::optional<float>> floors_;
-  double density_ = 1;
+  std::vector<double> densities_ = {0};  // summed over the columns before each
   std::vector<float> origins_;
   std::vector<float> row_;
 };

@@ -50,11 +50,12 @@ SparseGemm::SparseGemm(const ConstMatrixView& a, const ConstMatrixView& b,
 }
 
 bool SparseGemm::pays(double density) const {
-  // Cycles for each element of A.
+  // Cycles for each element of A, as measured on Zen 3 and Sapphire Rapids. Few vectors wait on
+  // the latency of their own sums.
   const auto vectors = static_cast<double>(ceil_div(b_.cols, set_.f32.lanes));
   const auto panels = static_cast<double>(ceil_div(b_.cols, panel_cols_));
-  const double listed = std::max(4 * panels, 0.78 * vectors);
-  const double listing = (a_.col_stride == 1 ? 4.0 : 8.0) / static_cast<double>(set_.f32.lanes);
+  const double listed = std::max(4 * panels, 0.85 * vectors);
+  const double listing = a_.col_stride == 1 ? 0.75 : 1.25;
   return density * listed + listing + 0.04 * vectors < 0.55 * vectors;
 }
 

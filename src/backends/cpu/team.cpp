@@ -12,8 +12,9 @@
 namespace gemmate::cpu {
 namespace {
 
-// About 10 us of spinning, then a millisecond or more in which any other thread may have the core.
-constexpr int spins = 500;
+// About 20 to 50 us of spinning, then a millisecond or more in which any other thread may have the
+// core.
+constexpr int spins = 1000;
 constexpr int yields = 2000;
 
 void relax() {

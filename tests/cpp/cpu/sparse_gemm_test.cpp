@@ -107,5 +107,23 @@ TEST(InputFloor, IsTheLeastValueOnlyWhereThatIsCommon) {
   EXPECT_EQ(std::vector(floor.row(), floor.row() + 2), (std::vector<float>{-4, 0}));
 }
 
+TEST(InputFloor, GivesTheFullerColumnsToMoreParts) {
+  constexpr std::int64_t cols = 100;
+  std::vector<float> samples(64 * cols);
+  for (std::size_t i = 0; i < samples.size(); ++i) {
+    samples[i] = i % cols < 20 ? static_cast<float>(i) : 0;
+  }
+  const InputFloor floor(row_major(samples.data(), 64, cols));
+  EXPECT_EQ(floor.split(4, 0, 2).count, 20);
+  for (const int parts : {1, 3, 40}) {
+    std::int64_t covered = 0;
+    for (int part = 0; part < parts; ++part) {
+      EXPECT_EQ(floor.split(16, part, parts).first, covered);
+      covered += floor.split(16, part, parts).count;
+    }
+    EXPECT_EQ(covered, cols);
+  }
+}
+
 }  // namespace
 }  // namespace gemmate::cpu

@@ -66,7 +66,7 @@ constexpr InstructionSet assemble(const char* name) {
           .column_sum = Elementwise<Floats>::column_sum,
           .optimize = Elementwise<Floats>::optimize,
           .sparse = {Sparse<Floats>::compress, Sparse<Floats>::template multiply<>,
-                     Sparse<Floats>::use_gradient}};
+                     Sparse<Floats>::finish, Sparse<Floats>::use_gradient}};
 }
 
 }  // namespace gemmate::cpu

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backends/cpu/simd/finish.h"
 #include "backends/cpu/sparse_kernel.h"
 #include "device/optimizer_rule.h"
 
@@ -60,6 +61,30 @@ class Sparse {
 #pragma GCC unroll 16
       for (int v = 0; v < Vectors; ++v) {
         Simd::store(out + v * lanes, strip.add ? Simd::load(out + v * lanes) + sums[v] : sums[v]);
+      }
+    }
+  }
+
+  static void finish(const GemmOp& op, const MatrixView& sums, std::int64_t row, std::int64_t col) {
+    const Epilogue& epilogue = op.epilogue;
+    if (epilogue.slope != nullptr || epilogue.dropout > 0 || epilogue.gate == Gate::multiply ||
+        epilogue.activation == Activation::gelu || epilogue.activation == Activation::tanh) {
+      return finish_block<Simd>(op, sums, row, col);
+    }
+    const auto* bias = static_cast<const float*>(epilogue.bias);
+    const auto* saved = static_cast<const float*>(epilogue.saved);
+    const bool relu = epilogue.activation == Activation::relu;
+    const auto gate_scale = static_cast<float>(epilogue.gate_scale);
+    const MatrixView from = sums;
+    const MatrixView to = op.c;
+    for (std::int64_t i = 0; i < from.rows; ++i) {
+      const std::int64_t at = (row + i) * to.row_stride + col;
+      for (std::int64_t j = 0; j < from.cols; j += lanes) {
+        Vector x = Simd::load(static_cast<float*>(from.data) + i * from.row_stride + j);
+        if (bias != nullptr) x += Simd::load(bias + col + j);
+        if (relu) x = x < 0 ? Vector{} : x;
+        if (saved != nullptr) x = Simd::load(saved + at + j) > 0 ? x * gate_scale : Vector{};
+        Simd::store(static_cast<float*>(to.data) + at + j, x);
       }
     }
   }
