@@ -59,7 +59,7 @@ class _Study:
         config.placement.devices, config.placement.kernels = [entry["device"]], [entry["kernel"]]
         config.placement.threads = [stage.mine.threads]
         config.data_location = _core.DataLocation["host" if copied else "device"]
-        times = _core.time_steps(stage.run.job, case.prepared, config, stage.seconds / 2)
+        times = _core.time_steps(stage.run.job, case.prepared, config, stage.seconds)
         self._check(entry["name"], times.first_loss)
         entry.update(timing(times.samples_s), bound_by="compute")
         if copied:
