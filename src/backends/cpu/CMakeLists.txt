@@ -32,6 +32,7 @@ target_sources(
           cpu_device.cpp
           cpu_step.cpp
           cpu_stream.cpp
+          gate_exceptions.cpp
           input_floor.cpp
           instruction_set.cpp
           ladder.cpp

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "backends/cpu/cpu_stream.h"
+#include "backends/cpu/gate_exceptions.h"
 #include "backends/cpu/input_floor.h"
 #include "backends/cpu/no_denormals.h"
 #include "backends/cpu/sparse_gemm.h"
@@ -69,6 +70,10 @@ class CpuStep final : public WholeStepPlan {
       std::fill_n(bias_of(biases, 0), bias_starts_.back(), 0);
       return biases;
     };
+    const std::int64_t own_rows = ceil_div(op_.most_rows, parts);
+    for (int part = 0; part < parts && GateExceptions::serves(op_, own_rows); ++part) {
+      exceptions_.emplace_back(device, op_, own_rows);
+    }
     const std::int64_t workspace_bytes = most_workspace_bytes();
     for (int part = 0; part < parts; ++part) {
       parts_.push_back({{set_, device.allocate(workspace_bytes)}, zero_biases(), zero_biases()});
@@ -103,6 +108,7 @@ class CpuStep final : public WholeStepPlan {
   const float* floor_of(int layer, std::int64_t first_input) const {
     return layer == 0 && floor_ ? floor_->row() + first_input : nullptr;
   }
+  bool has_exceptions(int layer) const { return layer + 2 == layers_ && !exceptions_.empty(); }
 
   // A batch may have any number of rows, and a smaller product may need more room.
   std::int64_t most_workspace_bytes() const {
@@ -113,7 +119,12 @@ class CpuStep final : public WholeStepPlan {
     for (int layer = 0; layer < layers_; ++layer) {
       for (std::int64_t rows = 1; rows <= ceil_div(op_.most_rows, part_count_); ++rows) {
         if (layer > 0 || !shares_.split_inputs) fit(tensors_.forward(layer, {0, rows}, nullptr));
-        if (layer > 0) fit(tensors_.backward(layer, {0, rows}));
+        if (layer == 0) continue;
+        const GemmOp backward = tensors_.backward(layer, {0, rows});
+        fit(backward);
+        if (!has_exceptions(layer)) continue;
+        std::ranges::for_each(
+            exceptions_[0].products_of(tensors_.backward(layer + 1, {0, rows}), backward), fit);
       }
       std::set<std::int64_t> sizes;
       for (int part = 0; part < part_count_; ++part) {
@@ -202,7 +213,12 @@ class CpuStep final : public WholeStepPlan {
          .gradient = tensors_.deltas(layers_, rows)});
     for (int layer = layers_ - 1; layer >= 0; --layer) {
       set_.column_sum({tensors_.deltas(layer + 1, rows), bias_of(part.own_sums, layer)});
-      if (layer > 0) part.products.multiply(tensors_.backward(layer, rows));
+      if (layer == 0) break;
+      const GemmOp backward = tensors_.backward(layer, rows);
+      const bool done =
+          has_exceptions(layer) &&
+          exceptions_[index].multiply(tensors_.backward(layer + 1, rows), backward, part.products);
+      if (!done) part.products.multiply(backward);
     }
   }
 
@@ -249,6 +265,7 @@ class CpuStep final : public WholeStepPlan {
   StepTensors tensors_;
   std::vector<std::int64_t> bias_starts_ = {0};
   std::vector<Part> parts_;
+  std::vector<GateExceptions> exceptions_;  // one for each part, or none
 };
 
 }  // namespace

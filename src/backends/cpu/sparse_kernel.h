@@ -49,8 +49,8 @@ struct SparseKernel {
   void (*compress)(const float* from, std::int64_t stride, std::int64_t cols,
                    const SparseRows& to) = nullptr;
   void (*multiply)(const SparseStrip& strip) = nullptr;
-  /// As MicroKernel::finish without alpha and beta, but quicker with a bias, ReLU or its gate. The
-  /// sums, the bias and the rows of C must have room for whole vectors.
+  /// As MicroKernel::finish where alpha is 1 and beta 0 or 1, but quicker with a bias, ReLU or its
+  /// gate. The sums, the bias and the rows of C must have room for whole vectors.
   void (*finish)(const GemmOp& op, const MatrixView& sums, std::int64_t row,
                  std::int64_t col) = nullptr;
   void (*use_gradient)(const GradientBlock& block, const OptimizerOp& op) = nullptr;

@@ -6,12 +6,8 @@
 #include "core/numbers.h"
 
 namespace gemmate::cpu {
-namespace {
 
-// An odd number of cache lines: a panel's rows then fall in different cache sets.
-std::int64_t stride_of(std::int64_t width) { return (ceil_div(width, 16) | 1) * 16; }
-
-}  // namespace
+std::int64_t StepTensors::stride_of(std::int64_t width) { return (ceil_div(width, 16) | 1) * 16; }
 
 StepTensors::StepTensors(Device& device, const WholeStepOp& op, const WeightShares& shares)
     : op_(op), shares_(shares), widths_{op.layers.front().inputs} {

@@ -19,6 +19,9 @@ struct WeightShares {
 /// Level 0 is the input, and level i + 1 is the output of layer i.
 class StepTensors {
  public:
+  /// An odd number of cache lines, so that the rows of a panel fall in different cache sets.
+  static std::int64_t stride_of(std::int64_t width);
+
   StepTensors(Device& device, const WholeStepOp& op, const WeightShares& shares);
 
   MatrixView activations(int level, Range rows) const {

@@ -41,8 +41,17 @@ Case random_case(unsigned seed) {
   config.steps = 4;
   config.seed = seed;
   config.placement.threads = {up_to(3)};
+  if (seed % 15 == 7) {
+    // Large enough for gate_exceptions.h.
+    config.hidden = {600 + up_to(100), 30 + up_to(30)};
+    config.activation = Activation::relu;
+    config.dropout /= 10;
+    config.batch = 300;
+    config.accumulate = 1;
+  }
   const std::int64_t samples = 2 * config.batch * config.accumulate + up_to(40);
-  const Dataset data = make_data(samples, 0, one_in(3) ? 0 : 2 + up_to(70), up_to(200));
+  const Dataset data =
+      make_data(samples, 0, one_in(3) ? 0 : 2 + up_to(config.batch < 300 ? 70 : 5), up_to(200));
   return {one_in(4) ? data : with_floors(data, 0.15, random), config};
 }
 

@@ -73,6 +73,7 @@ class Sparse {
     }
     const auto* bias = static_cast<const float*>(epilogue.bias);
     const auto* saved = static_cast<const float*>(epilogue.saved);
+    const bool adds = epilogue.beta != 0;
     const bool relu = epilogue.activation == Activation::relu;
     const auto gate_scale = static_cast<float>(epilogue.gate_scale);
     const MatrixView from = sums;
@@ -81,6 +82,7 @@ class Sparse {
       const std::int64_t at = (row + i) * to.row_stride + col;
       for (std::int64_t j = 0; j < from.cols; j += lanes) {
         Vector x = Simd::load(static_cast<float*>(from.data) + i * from.row_stride + j);
+        if (adds) x += Simd::load(static_cast<float*>(to.data) + at + j);
         if (bias != nullptr) x += Simd::load(bias + col + j);
         if (relu) x = x < 0 ? Vector{} : x;
         if (saved != nullptr) x = Simd::load(saved + at + j) > 0 ? x * gate_scale : Vector{};
