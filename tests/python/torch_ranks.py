@@ -48,11 +48,11 @@ def gradient(module):
 
 
 class Trial:
-    """A model with several buckets, whose gradients are compared with one process's."""
+    """A model with two buckets, whose gradients are compared with one process's."""
 
     def __init__(self, sampler, module=None, **options):
         self.module = (module or network()).to(DEVICE)
-        self.model = nn.parallel.DistributedDataParallel(self.module, bucket_cap_mb=1e-4)
+        self.model = nn.parallel.DistributedDataParallel(self.module, bucket_cap_mb=1e-3)
         self.optimizer = torch.optim.AdamW(self.model.parameters())
         self.balancer = Balancer(self.model, self.optimizer, sampler, **options)
 
@@ -67,12 +67,13 @@ class Trial:
     def check_step(self, *batches, **options):
         """Returns the samples of all ranks."""
         self.backward(batches, **options)
-        everyones = [row for rank in from_all(batches) for rows in rank for row in rows]
+        all_batches, gradients = zip(*from_all((batches, gradient(self.module))), strict=True)
+        everyones = [row for rank in all_batches for rows in rank for row in rows]
         alone = copy.deepcopy(self.module).cpu()
         alone.zero_grad()
         cross_entropy(alone(X[everyones]), Y[everyones]).backward()
         torch.testing.assert_close(gradient(self.module), gradient(alone), rtol=0, atol=1e-13)
-        assert torch.equal(*from_all(gradient(self.module)))
+        assert torch.equal(*gradients)
         self.optimizer.step()
         return everyones
 
@@ -82,6 +83,7 @@ def check_seven_and_one_give_the_gradient_of_eight():
     trial = Trial(sampler)
     assert [len(rows) for rows in sampler] == [[7, 7, 7, 4], [1, 1, 1, 1]][RANK]
     assert [row for rows in sampler for row in trial.check_step(rows)] == list(range(29))
+    assert trial.balancer._worker._threads  # so a bucket was reduced beside the backward pass
     by_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
     assert (trial.balancer.route == dist.get_backend()) == by_torchrun
 
