@@ -83,6 +83,4 @@ def run_torch(gemmate, tmp_path, torch_python):
     (tmp_path / "packages").mkdir()
     (tmp_path / "packages" / "gemmate").symlink_to(cmake_prefix())
     env = {"PYTHONPATH": tmp_path / "packages", "OMP_NUM_THREADS": 1}
-    return lambda *words, **options: gemmate(
-        program=words, python=torch_python, env=env, **options
-    ).ok()
+    return lambda *words, **options: gemmate(program=words, python=torch_python, env=env, **options)

@@ -40,7 +40,7 @@ def device(request):
 @pytest.fixture
 def torch_device(device, run_torch):
     probe = "import torch; print(torch.cuda.is_available())"
-    if device == "cuda" and "True" not in run_torch("-c", probe).stdout:
+    if device == "cuda" and "True" not in run_torch("-c", probe).ok().stdout:
         pytest.skip("this PyTorch cannot use the GPU")
     return device
 
@@ -51,7 +51,7 @@ def test_models_load_and_train_alike_in_pytorch(train, run_torch, digits, tmp_pa
     runs = {case: train("--steps", 1, "--no-shuffle", *case.split()).ok() for case in CASES}
     run_torch(
         HERE / "torch_reference.py", tmp_path / "digits.npz", *(run.folder for run in runs.values())
-    )
+    ).ok()
 
     for case, run in runs.items():
         theirs = np.load(run.folder / "torch.npz")
@@ -74,21 +74,24 @@ def test_the_model_file_example_gives_our_predictions(train, gemmate, run_torch,
     np.save(tmp_path / "x.npy", make_digits()["t10k-images-idx3-ubyte"])
     folder = train("--steps", 3, "--activation", "gelu").ok().folder
     gemmate("predict", folder, "x.npy", "-o", "ours.npy", "--device", "cpu").ok()
-    theirs = run_torch(EXAMPLES / "torch_model_file.py", folder, "x.npy").stdout.split()
+    theirs = run_torch(EXAMPLES / "torch_model_file.py", folder, "x.npy").ok().stdout.split()
     assert list(map(int, theirs)) == np.load(tmp_path / "ours.npy").tolist()
     assert len(set(theirs)) > 1
 
 
 def test_matmul_on_tensors(run_torch, torch_device):
-    assert "check_mistakes" in run_torch(HERE / "torch_arrays.py", torch_device).stdout
+    assert "check_mistakes" in run_torch(HERE / "torch_arrays.py", torch_device).ok().stdout
 
 
 def test_the_product_example(run_torch):
-    assert float(run_torch(EXAMPLES / "torch_product.py").stdout.split()[-1]) < 1e-5
+    assert float(run_torch(EXAMPLES / "torch_product.py").ok().stdout.split()[-1]) < 1e-5
 
 
 def test_ddp_under_mpirun(run_torch, torch_device):
-    done = run_torch(HERE / "torch_ranks.py", f"{torch_device},cpu", ranks=2)
+    """In the end one rank fails, which must end the other and show the cause."""
+    done = run_torch(HERE / "torch_ranks.py", f"{torch_device},cpu", "then-fail", ranks=2)
+    assert (done.status, done.stderr.count("Traceback")) == (1, 1), done.stderr
+    assert "KeyError: 'a mistake in the script'" in done.stderr
     assert done.stdout.count("check_mistakes") == 2
 
 
@@ -96,10 +99,10 @@ def test_ddp_under_torchrun(run_torch, torch_device):
     with socket.create_server(("127.0.0.1", 0)) as free:
         where = ("--master-addr", "127.0.0.1", "--master-port", free.getsockname()[1])
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node", 2, *where)
-    done = run_torch(*torchrun, HERE / "torch_ranks.py", f"{torch_device},cpu")
+    done = run_torch(*torchrun, HERE / "torch_ranks.py", f"{torch_device},cpu").ok()
     assert done.stdout.count("check_mistakes") == 2
 
 
 def test_the_ddp_example(run_torch, digits, torch_device):
-    done = run_torch(EXAMPLES / "torch_ddp.py", digits, each=[[torch_device], ["cpu"]])
+    done = run_torch(EXAMPLES / "torch_ddp.py", digits, each=[[torch_device], ["cpu"]]).ok()
     assert float(done.stdout.split()[-1]) < 0.5

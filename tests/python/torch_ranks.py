@@ -1,4 +1,4 @@
-"""torch_ranks.py DEVICE,DEVICE: one of two ranks that try gemmate.torch, for test_pytorch.py."""
+"""torch_ranks.py DEVICE,DEVICE [then-fail]: one of two ranks that try gemmate.torch."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import gemmate.torch
 from gemmate.torch import BalancedBatchSampler, Balancer
 
-gemmate.torch.init_process_group(*sys.argv[2:])
+gemmate.torch.init_process_group()
 RANK = dist.get_rank()
 DEVICE = torch.device(sys.argv[1].split(",")[RANK])
 torch.set_num_threads(1)
@@ -165,3 +165,7 @@ for name, check in list(globals().items()):
         print(name, flush=True)
         check()
 dist.destroy_process_group()
+if sys.argv[2:] == ["then-fail"]:
+    if RANK == 1:
+        raise KeyError("a mistake in the script")
+    time.sleep(600)

@@ -1,5 +1,6 @@
 """Starting PyTorch's process group under any launcher."""
 
+import atexit
 import os
 import socket
 import sys
@@ -16,22 +17,21 @@ from gemmate._core import InputError
 TIMEOUT_S = 1800.0
 
 
+def _end_all_ranks_after_an_error(job: _core.Job) -> None:
+    """Else a rank whose script has failed would wait in MPI_Finalize, and the others for it."""
+    if hasattr(sys, "last_value"):
+        sys.stdout.flush()
+        job.abort(1)
+
+
 @cache
 def launcher_job() -> _core.Job:
     """The ranks of mpirun or srun. Under torchrun, which srun may have started, this rank alone."""
     if "TORCHELASTIC_RUN_ID" in os.environ:
         return _core.Job.alone()
     job = _core.Job.join(TIMEOUT_S)
-    earlier_hook = sys.excepthook
-
-    def end_all_ranks(*error: Any) -> None:
-        earlier_hook(*error)
-        sys.stdout.flush()
-        job.abort(1)
-
-    # Else a rank whose script fails would wait in MPI_Finalize, and the others for that rank.
     if job.size > 1:
-        sys.excepthook = end_all_ranks
+        atexit.register(_end_all_ranks_after_an_error, job)
     return job
 
 
