@@ -45,6 +45,7 @@ SAVED_AS = {
     "padded title": "Paint samples;;\n;;\n" + EUROPEAN,
     "upper case": CLEAN.replace(HEADER, HEADER.upper()),
     "spaces": CLEAN.replace(",", " , "),
+    "gzip without its suffix": gzip.compress(CLEAN.encode()),
     "quotes": '"' + CLEAN.strip().replace(",", '","').replace("\n", '"\n"') + '"',
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
     "row numbers": "\n".join([f",{HEADER}", *(f"{i},{row}" for i, row in enumerate(ROWS))]),
@@ -71,6 +72,8 @@ def test_flags_settle_the_dialect(load):
         ambiguous = f"mass;colour\n1{mark}250;red\n980;blue\n"
         with pytest.raises(InputError, match="decimals or thousands"):
             load(ambiguous)
+        with pytest.raises(InputError, match="decimals or thousands"):
+            load(gzip.compress(ambiguous.encode()))
         assert load(ambiguous, decimal=mark)[0].train.features.tolist() == [[1.25], [980]]
 
 

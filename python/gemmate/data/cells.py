@@ -19,6 +19,7 @@ _DECIMAL_SAMPLE_CELLS = 100_000
 _THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 # A cell is held by DuckDB, as a column, in the table and in the training or test part.
 _BYTES_A_CELL = 32
+_GZIP_MAGIC = b"\x1f\x8b"  # DuckDB goes by the file's name alone
 _GZIP_RATIO = 4  # usual for tables of numbers
 
 
@@ -40,6 +41,8 @@ class Cells:
         self._database.execute("SET disabled_optimizers = 'common_subexpressions'")
         self._pattern = glob.escape(str(path.absolute()))
         self._is_text = path.suffix.lower() not in (".parquet", ".pq")
+        with path.open("rb") as file:
+            self._compression = "gzip" if file.read(2) == _GZIP_MAGIC else "auto"
         if self._is_text:
             self._open_csv({same_name(name) for name in expected})
         else:
@@ -52,7 +55,7 @@ class Cells:
         self._rows = self._rows.filter(f"coalesce({texts}) IS NOT NULL")
 
     def _open_csv(self, expected: set[str]) -> None:
-        size = self._path.stat().st_size * (_GZIP_RATIO if self._path.suffix == ".gz" else 1)
+        size = self._path.stat().st_size * (_GZIP_RATIO if self._compression == "gzip" else 1)
         require_memory(self._path, size)
         given = {"sep": self._dialect.delimiter, "skiprows": self._dialect.skip_rows}
         options: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
@@ -64,6 +67,7 @@ class Cells:
             null_padding=True,
             parallel=False,
             comment="",
+            compression=self._compression,
             hive_partitioning=False,
             **options,
         )
@@ -115,8 +119,6 @@ class Cells:
         return mark
 
     def _delimiter(self) -> str:
-        query = "SELECT Delimiter FROM sniff_csv(?, null_padding = true)"
-        return (
-            self._dialect.delimiter
-            or self._database.execute(query, [self._pattern]).fetchall()[0][0]
-        )
+        query = "SELECT Delimiter FROM sniff_csv(?, null_padding = true, compression = ?)"
+        values = [self._pattern, self._compression]
+        return self._dialect.delimiter or self._database.execute(query, values).fetchall()[0][0]
