@@ -64,7 +64,8 @@ class _Torch(Library):
             raise BufferError("gemmate records no gradients; use detach() or torch.no_grad()")
         if array.is_neg():
             raise BufferError("it is a lazy negation; use resolve_neg()")
-        stream = torch.cuda.current_stream(array.get_device()).cuda_stream if array.is_cuda else 0
+        # What Triton asks, too. torch.cuda.current_stream takes as long as a launch.
+        stream = torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
         return torch.to_dlpack(array), stream
 
     def selecting(self, array: Any) -> AbstractContextManager[Any]:
