@@ -29,7 +29,11 @@ def _given_settings(flags: dict[str, Any]) -> settings.Settings:
 def train(
     data: Annotated[
         str | None,
-        _setting("data", "mnist, fashion-mnist, an IDX folder, .npz, CSV or Parquet.", "NAME|PATH"),
+        _setting(
+            "data",
+            "mnist, fashion-mnist, an IDX or .npy folder, .npz, CSV or Parquet.",
+            "NAME|PATH",
+        ),
     ] = None,
     label: Annotated[
         str | None, _setting("label", "A table's column to predict.", "COLUMN")
