@@ -42,7 +42,7 @@ class Cells:
         self._pattern = glob.escape(str(path.absolute()))
         self._is_text = path.suffix.lower() not in (".parquet", ".pq")
         with path.open("rb") as file:
-            self._compression = "gzip" if file.read(2) == _GZIP_MAGIC else "auto"
+            self._compression: Any = "gzip" if file.read(2) == _GZIP_MAGIC else "auto"
         if self._is_text:
             self._open_csv({same_name(name) for name in expected})
         else:
