@@ -63,7 +63,11 @@ void Communicator::wait_until(const std::function<int()>& awaited, std::int64_t 
       next_notices = now + notice_interval_s;
     }
     if (now - since > timeout_s_) give_up_on(peer);
-    if (now - since > spinning_s) sleep_for(now - since > long_wait_s ? long_nap_s : nap_s);
+    if (now - since > spinning_s) {
+      sleep_for(now - since > long_wait_s ? long_nap_s : nap_s);
+    } else if (now - since > spin_s) {
+      std::this_thread::yield();  // the awaited rank may have been put on this core
+    }
   }
 }
 
