@@ -9,9 +9,12 @@
 // A quick test of each of our kernels, for GPUs and compilers that we have never run on.
 namespace gemmate {
 
+/// Stands for the kernels of fused_ops.h among a device's failed_kernels.
+inline constexpr const char* fused_kernels = "fused";
+
 struct KnownAnswer {
   std::string name;    ///< "mma in bf16", "loss in f32"
-  std::string kernel;  ///< the GEMM's entry; empty for any other op
+  std::string kernel;  ///< the GEMM's entry, or fused_kernels; empty for any other op
   Precision precision = Precision::f32;
   /// Says what is wrong, or nothing.
   std::function<std::string()> check;

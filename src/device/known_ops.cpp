@@ -7,6 +7,7 @@
 #include "core/random.h"
 #include "core/text.h"
 #include "core/views.h"
+#include "device/fused_ops.h"
 #include "device/known_answers.h"
 
 namespace gemmate {
@@ -34,8 +35,9 @@ class Sitting {
   MatrixView matrix(DType type, std::int64_t down, std::int64_t across, double low = -2,
                     double high = 2) {
     std::vector<double> values(down * across);
+    ++matrices_;
     for (std::size_t i = 0; i < values.size(); ++i) {
-      const double unit = unit_interval(random_bits(buffers_.size(), i));
+      const double unit = unit_interval(random_bits(matrices_, i));
       values[i] = static_cast<float>(low + (high - low) * unit);
     }
     const Matrix host(type, row_major(values.data(), down, across));
@@ -52,6 +54,22 @@ class Sitting {
   }
 
   void run(const auto& op) { stream_.run(op); }
+  void run(const GemmOp& op) { run_plan(device_.plan_auto(op)); }
+
+  // The CPU sits for the plain ops, and the device for its claim.
+  void run(const HeadOp& op) {
+    if (!is_model()) return run_plan(device_.claim_head(op));
+    run(op.loss);
+    run(op.input_deltas);
+    run(op.weight_gradient);
+    run(op.bias_gradient);
+    run(op.input_bias_gradient);
+  }
+  void run(const DescentOp& op) {
+    if (!is_model()) return run_plan(device_.claim_descent(op));
+    run(op.gradient);
+    run(op.update);
+  }
 
   template <class T>
   T fetch(const T* from) {
@@ -79,11 +97,22 @@ class Sitting {
     double tolerance;
   };
   std::vector<Result> results;
+  bool declined = false;
 
  private:
+  bool is_model() const { return device_.info().is_cpu(); }
+
+  void run_plan(const std::unique_ptr<GemmPlan>& plan) {
+    declined = declined || !plan;
+    if (!plan) return;
+    plan->enqueue(stream_, buffers_.emplace_back(device_.allocate(plan->workspace_bytes())).get());
+    stream_.synchronize();
+  }
+
   Device& device_;
   Stream& stream_;
   std::vector<Buffer> buffers_;
+  std::uint64_t matrices_ = 0;
 };
 
 void convert(Sitting& sitting, Precision precision) {
@@ -164,6 +193,66 @@ void random_fill(Sitting& sitting, Precision precision) {
   }
 }
 
+void head(Sitting& sitting, Precision precision) {
+  constexpr std::int64_t width = 72;
+  const DType type = storage_type(precision);
+  for (const std::int64_t outputs : {8, 12}) {
+    const MatrixView inputs = sitting.matrix(type, rows, width);
+    const MatrixView deltas = sitting.matrix(type, rows, outputs);
+    const MatrixView input_deltas = sitting.matrix(type, rows, width);
+    const MatrixView gradient = sitting.matrix(DType::f32, width + 1, outputs);
+    const MatrixView input_bias = sitting.matrix(DType::f32, 1, width);
+    const LossTotals stale = {-1, -1};
+    const HeadOp op{
+        {Loss::cross_entropy, sitting.matrix(DType::f32, rows, outputs),
+         sitting.indices<std::int32_t>(outputs), deltas, 0.5, sitting.copy_of(&stale, 1)},
+        {deltas,
+         sitting.matrix(type, width, outputs).transposed(),
+         input_deltas,
+         precision,
+         {.gate = Gate::positive, .saved = inputs.data}},
+        {inputs.transposed(), deltas, gradient.block(0, 0, width, outputs), precision},
+        {deltas, gradient.block(width, 0, 1, outputs).data},
+        {input_deltas, input_bias.data}};
+    sitting.run(op);
+    sitting.hand_in(input_deltas, 4);
+    // A 16-bit term may round the other way.
+    for (const MatrixView& sums : {gradient, input_bias})
+      sitting.hand_in(sums, type == DType::f32 ? rows : 10 * rows);
+    sitting.results.push_back({sitting.fetch(op.loss.totals).loss, 1e-4 * rows});
+  }
+}
+
+void descent(Sitting& sitting, Precision precision) {
+  constexpr std::int64_t inputs = 72;
+  constexpr std::int64_t outputs = 80;
+  constexpr std::int64_t depth = 60;
+  const DType type = storage_type(precision);
+  const StepScalars step{.step_size = 0.13, .second_moment_scale = 1.7, .weight_scale = 0.9};
+  const auto flat = [&](DType as, double low) {
+    return sitting.matrix(as, inputs + 1, outputs, low);
+  };
+  const std::array<MatrixView, 5> buffers = {flat(DType::f32, -2), flat(DType::f32, -2),
+                                             flat(DType::f32, 1), flat(type, -2),
+                                             flat(DType::f32, -2)};
+  const auto& [weights, first, second, cast, gradients] = buffers;
+  sitting.run(DescentOp{{sitting.matrix(type, depth, inputs).transposed(),
+                         sitting.matrix(type, depth, outputs),
+                         gradients.block(0, 0, inputs, outputs),
+                         precision,
+                         {.alpha = 0.25}},
+                        {{},
+                         sitting.copy_of(&step, 1),
+                         precision,
+                         (inputs + 1) * outputs,
+                         weights.data,
+                         gradients.data,
+                         first.data,
+                         second.data,
+                         type != DType::f32 ? cast.data : nullptr}});
+  for (const MatrixView& part : {weights, first, second, cast}) sitting.hand_in(part, 4);
+}
+
 using Exercise = void (*)(Sitting&, Precision);
 
 std::string fault_of(Device& device, Stream& stream, Exercise exercise, Precision precision) {
@@ -171,8 +260,9 @@ std::string fault_of(Device& device, Stream& stream, Exercise exercise, Precisio
   const std::unique_ptr<Stream> cpu_stream = cpu->create_stream();
   Sitting model(*cpu, *cpu_stream);
   Sitting pupil(device, stream);
-  exercise(model, precision);
   exercise(pupil, precision);
+  if (pupil.declined) return {};
+  exercise(model, precision);
   for (std::size_t i = 0; i < model.results.size(); ++i) {
     const auto [right, tolerance] = model.results[i];
     const double found = pupil.results[i].value;
@@ -189,13 +279,23 @@ std::vector<KnownAnswer> op_answers(Device& device, Stream& stream) {
       {"convert", convert},       {"gather", gather},       {"loss", loss},
       {"column sum", column_sum}, {"optimizer", optimizer}, {"random fill", random_fill}};
   std::vector<KnownAnswer> answers;
+  const auto ask = [&](const char* name, Exercise exercise, const char* kernel,
+                       Precision precision) {
+    answers.push_back(
+        {concat(name, " in ", name_of(precision)), kernel, precision,
+         std::bind_front(fault_of, std::ref(device), std::ref(stream), exercise, precision)});
+  };
   for (const auto& [name, exercise] : exercises) {
     for (const Precision precision :
          {Precision::f64, Precision::f32, Precision::bf16, Precision::f16}) {
-      answers.push_back(
-          {concat(name, " in ", name_of(precision)), "", precision,
-           std::bind_front(fault_of, std::ref(device), std::ref(stream), exercise, precision)});
+      ask(name, exercise, "", precision);
     }
+  }
+  if (device.info().is_cpu()) return answers;
+  for (const Precision precision :
+       {Precision::f32, Precision::tf32, Precision::bf16, Precision::f16}) {
+    ask("head", head, fused_kernels, precision);
+    ask("descent", descent, fused_kernels, precision);
   }
   return answers;
 }

@@ -25,15 +25,18 @@ struct Question {
   std::int64_t k;
   bool a_turned = false;
   bool b_turned = false;
-  bool fused = false;  ///< with a bias, ReLU, and C in the operands' type
+  bool fused = false;   ///< with a bias, ReLU, and C in the operands' type
+  bool sparse = false;  ///< B is mostly zeros, so that f32 may take another way
 };
 
 // Ragged, in each layout, with a k that is split and one that is not.
-constexpr std::array<Question, 4> small_questions = {{{67, 45, 83, false, false, true},
+constexpr std::array<Question, 5> small_questions = {{{67, 45, 83, false, false, true},
+                                                      {41, 10, 584},
                                                       {37, 70, 51, true, true},
                                                       {19, 21, 1100, true, false},
                                                       {131, 77, 29, false, true}}};
 constexpr Question large_question = {2011, 2021, 523};
+constexpr Question sparse_question = {.m = 1531, .n = 1543, .k = 523, .sparse = true};
 
 /// Fills a matrix whose rows repeat every `down`, and columns every `across`.
 void fill_periodic(MatrixView matrix, std::int64_t down, std::int64_t across, const auto& element) {
@@ -57,13 +60,15 @@ class Trial {
  public:
   Trial(Device& device, Stream& stream, const Question& question, Precision precision)
       : device_(device), stream_(stream), question_(question), op_{.precision = precision} {
-    const auto [m, n, k, a_turned, b_turned, fused] = question;
+    const auto [m, n, k, a_turned, b_turned, fused, sparse] = question;
     const DType storage = storage_type(precision);
     const DType real = accumulator_type(precision);
     // 13 bits are more than f16 and tf32 hold, and sums stay under 2^24.
     const std::int64_t largest = storage == real && precision != Precision::tf32 ? 5000 : 9;
     const auto a = [=](std::int64_t row, std::int64_t at) { return whole(row, at, largest); };
-    const auto b = [](std::int64_t col, std::int64_t at) { return whole(100 + col, at, 3); };
+    const auto b = [&](std::int64_t col, std::int64_t at) {
+      return question.sparse && (col + at) % 8 != 0 ? 0 : whole(100 + col, at, 3);
+    };
     const auto bias = [](std::int64_t col, std::int64_t) { return whole(200, col, 50); };
 
     op_.a = upload(storage, m, k, row_period, a, a_turned);
@@ -160,8 +165,8 @@ class Examiner {
     std::string last_way;
     for (const Trial& trial : trials_) {
       const std::unique_ptr<GemmPlan> plan = kernel.plan(trial.op());
-      // A kernel that has one way for all sizes would only be slow at the large one.
-      if (&trial == &trials_.back() && plan->describe() == last_way) break;
+      // A kernel that has one way for all sizes would only be slow at the large ones.
+      if (trial.op().c.rows == large_question.m && plan->describe() == last_way) break;
       last_way = plan->describe();
       if (std::string fault = trial.fault_of(*plan, host_.get()); !fault.empty()) return fault;
     }
@@ -179,6 +184,8 @@ class Examiner {
       trials.emplace_back(device_, stream_, question, precision);
     }
     trials.emplace_back(device_, stream_, large_question, precision);
+    if (precision == Precision::f32)
+      trials.emplace_back(device_, stream_, sparse_question, precision);
     trials_ = std::move(trials);
   }
 

@@ -7,6 +7,7 @@
 
 #include "core/text.h"
 #include "device/fused_ops.h"
+#include "device/known_answers.h"
 #include "device/timing.h"
 #include "gemmate/error.h"
 
@@ -127,11 +128,12 @@ std::unique_ptr<GemmPlan> plan_fastest(Device& device, const GemmOp& op) {
   return plan_gemm(device, op, winners[key]);
 }
 
-/// A fused kernel shares its code with the entry whose name it bears.
+/// A fused kernel also shares code with the entry whose name it bears.
 std::unique_ptr<GemmPlan> unless_failed(const Device& device, Precision precision,
                                         std::unique_ptr<GemmPlan> plan) {
-  return plan && failure_of(device, plan->kernel(), precision) == nullptr ? std::move(plan)
-                                                                          : nullptr;
+  const bool sound = plan && failure_of(device, fused_kernels, precision) == nullptr &&
+                     failure_of(device, plan->kernel(), precision) == nullptr;
+  return sound ? std::move(plan) : nullptr;
 }
 
 }  // namespace
