@@ -1,6 +1,6 @@
 // A weight gradient and its update in one Hopper kernel. Warps of their own update each tile
 // while the tensor cores work on the next, so the optimizer's traffic hides behind the arithmetic.
-// A block's last tile has no next, and the consumers update it straight from shared memory.
+// A block's last tile has no next, and all its warps update it straight from shared memory.
 // Compiled as optimizer_rule.h asks.
 
 #include "backends/gpu/nvidia/hopper_gemm.cuh"
@@ -19,6 +19,8 @@ struct DescentBlock : HopperBlock<T, 1, consumer_warps * 16, Cols> {
   static constexpr int producer_warps = Cols == 256 ? 1 : 4;
   static constexpr int updater_warps = Cols == 256 ? 3 : 4;
   static constexpr int threads = (consumer_warps + producer_warps + updater_warps) * 32;
+  static constexpr int pieces = consumer_warps * 16 * Cols / (32 * 4 * quads_in_flight);
+  static constexpr int staged_stride = Cols + 8;  // The padding spreads the banks.
 };
 
 struct Descent {
@@ -32,39 +34,53 @@ struct DescentShared {
   volatile int stored[consumer_warps];  ///< how many tiles each warp has left in global memory
 };
 
-/// A warp updates the 16 rows of a tile at (`top`, `left`).
+/// The rows of a tile that a warp updates at once.
 template <class Block>
-__device__ __forceinline__ void update_rows(const Descent& job, const OptimizerRule<float>& rule,
-                                            const float* gradients, std::int64_t stride, int top,
-                                            int left) {
-  constexpr int across = Block::cols / 4;
-  const MatrixView& c = job.product.output.c;
-  const int rows = min(static_cast<int>(c.rows) - top, 16);
-  const int cols = static_cast<int>(c.cols) - left;
-#pragma unroll 1
-  for (int first = threadIdx.x % 32; first < rows * across; first += 32 * quads_in_flight) {
-    const auto for_each_quad = [&](const auto& visit) {
-#pragma unroll
-      for (int i = 0; i < quads_in_flight; ++i) {
-        const unsigned index = first + 32 * i;
-        const int row = index / across;
-        const int col = index % across * 4;
-        if (row >= rows || col >= cols) continue;
-        visit(i, ((top + row) * c.row_stride + left + col) >> 2, gradients + row * stride + col);
-      }
-    };
-    ParameterQuad<typename Block::Element, QuickRatios> quads[quads_in_flight];
+class Piece {
+ public:
+  __device__ Piece(const Descent& job, int2 corner, int index)
+      : job_(job),
+        row_(index * (Block::rows / Block::pieces) + threadIdx.x % 32 / across),
+        corner_(corner) {
+    for_each_quad([&](int i, std::int64_t at, int, int) { quads_[i].load(job_.update, at); });
+  }
+
+  /// `gradients` are the whole tile's.
+  __device__ void update(const OptimizerRule<float>& rule, const float* gradients,
+                         std::int64_t stride) {
     Quad<float> sums[quads_in_flight];
-    for_each_quad([&](int i, std::int64_t at, const float* gradient) {
-      quads[i].load(job.update, at);
-      sums[i] = *reinterpret_cast<const Quad<float>*>(gradient);
+    for_each_quad([&](int i, std::int64_t, int row, int col) {
+      sums[i] = load_quad(gradients + row * stride + col, 4, true);
     });
-    for_each_quad([&](int i, std::int64_t at, const float*) {
-      quads[i].update(job.update, at, rule, sums[i]);
+    for_each_quad([&](int i, std::int64_t at, int, int) {
+      quads_[i].update(job_.update, at, rule, sums[i]);
     });
   }
-}
 
+ private:
+  static constexpr int across = Block::cols / 4;
+
+  template <class Visit>
+  __device__ void for_each_quad(const Visit& visit) const {
+    const MatrixView& c = job_.product.output.c;
+#pragma unroll
+    for (int i = 0; i < quads_in_flight; ++i) {
+      const int row = row_ + i * 32 / across;
+      const int col = (threadIdx.x % 32 + i * 32) % across * 4;
+      if (corner_.y + row >= static_cast<int>(c.rows) ||
+          corner_.x + col >= static_cast<int>(c.cols))
+        continue;
+      visit(i, ((corner_.y + row) * c.row_stride + corner_.x + col) >> 2, row, col);
+    }
+  }
+
+  const Descent& job_;
+  int row_;
+  int2 corner_;
+  ParameterQuad<typename Block::Element, QuickRatios> quads_[quads_in_flight];
+};
+
+/// Leaves the last tile's gradients in the ring, and the others' in C.
 template <class Block>
 __device__ __forceinline__ void multiply(const Descent& job, const Membership& member,
                                          DescentShared<Block>& shared, int warp) {
@@ -72,11 +88,8 @@ __device__ __forceinline__ void multiply(const Descent& job, const Membership& m
   RingReader<Block> ring(shared.ring, member.size, warp);
   const int lane = threadIdx.x % 32;
   float sums[Block::cols / 2];
-  int2 corner;
   for (int index = member.first, stored = 1;; ++stored) {
     const TilePlace place = product.order[index];
-    corner = member.corner<Block>(product, place);
-    corner.y += warp * 16;
     sum_tile<Block, false, false>(ring, place.steps, last_slices<Block>(product, place), sums,
                                   [] {});
     const auto alpha = static_cast<float>(product.output.epilogue.alpha);
@@ -86,7 +99,8 @@ __device__ __forceinline__ void multiply(const Descent& job, const Membership& m
     if (index >= product.order.count()) break;
 
     const MatrixView& c = product.output.c;
-    const int row = corner.y + lane / 4;
+    const int2 corner = member.corner<Block>(product, place);
+    const int row = corner.y + warp * 16 + lane / 4;
     float* first = static_cast<float*>(c.data) + row * c.row_stride + corner.x;
     const int cols = static_cast<int>(c.cols) - corner.x;
 #pragma unroll
@@ -101,8 +115,8 @@ __device__ __forceinline__ void multiply(const Descent& job, const Membership& m
     if (lane == 0) shared.stored[warp] = stored;
   }
 
-  // The ring is free once both groups are done with it. The padding spreads the banks.
-  constexpr int stride = Block::cols + 8;
+  // The ring is free once both groups are done with it.
+  constexpr int stride = Block::staged_stride;
   static_assert(Block::rows * stride * sizeof(float) <= sizeof(shared.ring.ring));
   float* rows = reinterpret_cast<float*>(shared.ring.ring) + warp * 16 * stride;
   asm volatile("bar.sync 1, %0;" ::"n"(consumer_warps * 32) : "memory");
@@ -111,9 +125,6 @@ __device__ __forceinline__ void multiply(const Descent& job, const Membership& m
     *reinterpret_cast<float2*>(rows + (lane / 4 + i / 2 % 2 * 8) * stride + i / 4 * 8 +
                                lane % 4 * 2) = {sums[i], sums[i + 1]};
   }
-  __syncwarp();
-  const OptimizerRule<float> rule(job.update.settings, *job.update.step);
-  update_rows<Block>(job, rule, rows, stride, corner.y, corner.x);
 }
 
 /// Starts one row of a tile's weights and moments on its way to the L2 cache.
@@ -160,26 +171,30 @@ __device__ __forceinline__ void update_beside(const Descent& job, const Membersh
 
 #pragma unroll 1
   for (int turn = warp;; turn += Block::updater_warps) {
-    const int tile = turn / consumer_warps;
-    const int consumer = turn % consumer_warps;
+    const int tile = turn / Block::pieces;
+    const int piece = turn % Block::pieces;
     const int index = member.first + tile * member.step;
     if (index + member.step >= product.order.count()) return;
     const int2 corner = corner_of(index);
-    const int top = corner.y + consumer * 16;
-    while (shared.stored[consumer] <= tile) __nanosleep(500);
+    while (shared.stored[piece * consumer_warps / Block::pieces] <= tile) __nanosleep(500);
     __threadfence_block();
-    update_rows<Block>(job, rule, static_cast<const float*>(c.data) + top * c.row_stride + corner.x,
-                       c.row_stride, top, corner.x);
+    Piece<Block>(job, corner, piece)
+        .update(rule, static_cast<const float*>(c.data) + corner.y * c.row_stride + corner.x,
+                c.row_stride);
   }
 }
 
 template <class Block>
 __global__ void __launch_bounds__(Block::threads, 1) descend(const __grid_constant__ Descent job) {
+  static_assert(Block::pieces >= Block::threads / 32, "every warp must reach the barrier");
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<DescentShared<Block>*>(memory);
   const Membership member(job.product);
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
   if (threadIdx.x < consumer_warps) shared.stored[threadIdx.x] = 0;
+  const int later_tiles = (job.product.order.count() - 1 - member.first) / member.step;
+  const int2 last_corner = member.corner<Block>(
+      job.product, job.product.order[member.first + later_tiles * member.step]);
   open_ring<Block>(job.product, member, shared.ring, warp);
 
   const int helper = warp - consumer_warps;
@@ -189,6 +204,15 @@ __global__ void __launch_bounds__(Block::threads, 1) descend(const __grid_consta
     update_beside(job, member, shared, helper - Block::producer_warps);
   } else if (elect_one()) {
     produce<Block, Block::producer_warps>(job.product, member, shared.ring, helper);
+  }
+  __syncwarp();
+
+  const OptimizerRule<float> rule(job.update.settings, *job.update.step);
+#pragma unroll 1
+  for (int index = warp; index < Block::pieces; index += Block::threads / 32) {
+    Piece<Block> piece(job, last_corner, index);
+    if (index == warp) __syncthreads();  // The first piece's weights load while the sums are made.
+    piece.update(rule, reinterpret_cast<const float*>(shared.ring.ring), Block::staged_stride);
   }
 }
 
