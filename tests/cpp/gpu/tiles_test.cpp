@@ -119,6 +119,12 @@ TEST_P(Tiles, AllAgreeOverManyWaves) { check_every_tiling(3217, 2840, 523, {0, 1
 // Fewer steps of k than a tile has pieces to store.
 TEST_P(Tiles, AllAgreeOnAShortK) { check_every_tiling(3217, 2840, 70, {0, 1}); }
 
+TEST_P(Tiles, AllAgreeOnAFewColumns) {
+  check_every_tiling(137, 10, 1064, {0, 1, 2});
+  check_every_tiling(1, 1, 512, {0});
+  check_every_tiling(50, 16, 4104, {0});
+}
+
 TEST_P(Tiles, EachRunGivesTheSameBits) {
   const DType type = storage_type(GetParam());
   const MatrixView a = matrix(type, 300, 30000);

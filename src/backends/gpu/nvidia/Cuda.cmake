@@ -75,7 +75,7 @@ if(80 IN_LIST mma_architectures)
   list(REMOVE_ITEM mma_architectures 86 89) # They run sm_80's machine code, and these files are slow.
 endif()
 if(mma_architectures)
-  gemmate_add_kernels(FILES nvidia/mma_f64.cu nvidia/mma.cu nvidia/persistent/kernel.cu
+  gemmate_add_kernels(FILES nvidia/mma_f64.cu nvidia/mma.cu nvidia/thin_gemm.cu nvidia/persistent/kernel.cu
                       FOR ${mma_architectures})
   # It serves only a rank that works alone, so its optimizer need not round as other devices' do.
   set_property(SOURCE nvidia/persistent/kernel.cu APPEND PROPERTY COMPILE_OPTIONS --prec-div=false

@@ -130,14 +130,16 @@ Route route_auto(const GpuTraits& gpu, const GemmOp& op) {
   return newer.cycles < older.cycles ? newer : older;
 }
 
-std::optional<Route> route_head(const GpuTraits& gpu, const HeadOp& op) {
+std::optional<Route> route_head([[maybe_unused]] const GpuTraits& gpu,
+                                [[maybe_unused]] const HeadOp& op) {
   if constexpr (has_hopper) {
     if (gpu.hopper) return route_hopper_head(gpu, op);
   }
   return std::nullopt;
 }
 
-std::optional<Route> route_descent(const GpuTraits& gpu, const DescentOp& op) {
+std::optional<Route> route_descent([[maybe_unused]] const GpuTraits& gpu,
+                                   [[maybe_unused]] const DescentOp& op) {
   if constexpr (has_hopper) {
     if (gpu.hopper && op.gradient.precision == Precision::f32) return descent_in_f32(gpu, op);
     if (gpu.hopper) return route_hopper_descent(gpu, op);

@@ -1,16 +1,11 @@
 // mma.sync in bf16, f16 and tf32.
 
 #include "backends/gpu/nvidia/mma_gemm.cuh"
+#include "backends/gpu/nvidia/mma_narrow.cuh"
+#include "backends/gpu/nvidia/thin_gemm.h"
 
 namespace gemmate::gpu {
 namespace {
-
-#define GEMMATE_MMA(shape, type)                                                        \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                  \
-               ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
-               : "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]), "r"(right[0]), \
-                 "r"(right[1]))
 
 template <class T>
 struct NarrowMath {
@@ -38,15 +33,7 @@ struct NarrowMath {
       round_to_tf32(b);
     }
     for_each_piece<Down, Across>(sums, [&](int i, int j, float* c) {
-      const unsigned* left = a[i].words;
-      const unsigned* right = b[j / 2].words + j % 2 * 2;
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        GEMMATE_MMA("m16n8k16", "bf16");
-      } else if constexpr (std::is_same_v<T, Half>) {
-        GEMMATE_MMA("m16n8k16", "f16");
-      } else {
-        GEMMATE_MMA("m16n8k8", "tf32");
-      }
+      mma_narrow<T>(c, a[i].words, b[j / 2].words + j % 2 * 2);
     });
   }
 };
@@ -66,6 +53,7 @@ Route route(const GpuTraits& gpu, const GemmOp& op) {
 }  // namespace
 
 Route route_mma_narrow(const GpuTraits& gpu, const GemmOp& op) {
+  if (const std::optional<Route> thin = route_thin(gpu, op)) return *thin;
   return op.precision == Precision::bf16  ? route<BFloat16>(gpu, op)
          : op.precision == Precision::f16 ? route<Half>(gpu, op)
                                           : route<float>(gpu, op);
