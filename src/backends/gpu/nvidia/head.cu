@@ -4,6 +4,7 @@
 // the deltas out for itself, which costs less than waiting for another kernel.
 
 #include "backends/gpu/nvidia/fragments.cuh"
+#include "backends/gpu/nvidia/head_loss.cuh"
 #include "backends/gpu/nvidia/routes.h"
 #include "device/fused_ops.h"
 
@@ -43,64 +44,11 @@ struct HeadShared {
   LossTotals totals[slabs * warps];
 };
 
-/// Reads one value for each of `count` outputs, in whole quads. The rest are zero.
-template <class T, int Outputs>
-__device__ __forceinline__ void load_outputs(const T* row, int count, float (&values)[Outputs]) {
-#pragma unroll
-  for (int first = 0; first < Outputs; first += 4) {
-    const Quad<T> quad = load_quad(row + (first < count ? first : 0), 4, true);
-#pragma unroll
-    for (int j = first; j < min(first + 4, Outputs); ++j) {
-      values[j] = j < count ? number_cast<float>(quad.at[j - first]) : 0;
-    }
-  }
-}
-
 template <class T>
 __device__ __forceinline__ void start_copy(Quad<T>& to, const T* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(shared_address(&to)), "l"(from),
                "n"(sizeof to)
                : "memory");
-}
-
-/// Turns a row's outputs into the gradient of its loss.
-template <int Outputs>
-__device__ __forceinline__ LossTotals differentiate(const LossOp& op, std::int64_t row,
-                                                    float (&x)[Outputs]) {
-  const int count = static_cast<int>(op.outputs.cols);
-  const auto scale = static_cast<float>(op.gradient_scale);
-  const auto for_each = [&](const auto& visit) {
-#pragma unroll
-    for (int j = 0; j < Outputs; ++j) {
-      if (j < count) visit(j, x[j]);
-    }
-  };
-  const float* outputs = static_cast<const float*>(op.outputs.data) + row * op.outputs.row_stride;
-  load_outputs(outputs, count, x);
-  float sum = 0;
-  if (op.loss != Loss::cross_entropy) {
-    const float slope = 2 * scale / count;
-    for_each([&](int j, float& value) {
-      value -= static_cast<const float*>(op.targets)[row * count + j];
-      sum += value * value;
-      value *= slope;
-    });
-    return {sum / count, 0};
-  }
-
-  const int label = static_cast<const std::int32_t*>(op.targets)[row];
-  float largest = -INFINITY;
-  float labelled = NAN;
-  int best = 0;
-  for_each([&](int j, float value) {
-    if (value > largest) best = j;
-    largest = fmaxf(largest, value);
-    if (j == label) labelled = value;
-  });
-  for_each([&](int, float& value) { sum += value = std::exp(value - largest); });
-  const float share = 1 / sum;
-  for_each([&](int j, float& value) { value = scale * (value * share - (j == label ? 1 : 0)); });
-  return {std::log(sum) + (largest - labelled), best == label ? 1 : 0};
 }
 
 /// A thread's four columns. Those past the inputs' last hold ones, and so sum the deltas.
@@ -259,8 +207,9 @@ __global__ void __launch_bounds__(HeadShared<T, Outputs>::threads, 1)
   Columns<T, Outputs> columns{job, shared.rows, quad * 4, row * job.inputs.row_stride + quad * 4};
 #pragma unroll 1
   for (int slot = 0; slot < rows_in_flight; ++slot) {
-    if (!columns.real)
+    if (!columns.real) {
       shared.rows.inputs[slot][threadIdx.x] = quad_cast<T>(Quad<float>{{1, 1, 1, 1}});
+    }
     columns.fetch(slot, slot, row + slot * row_step < end);
   }
   columns.load_weights();
@@ -313,7 +262,8 @@ auto head_for(DType type) {
 
 std::optional<Route> route_hopper_head(const GpuTraits& gpu, const HeadOp& op) {
   Head job{op, op.weight_gradient.a.transposed(), op.input_deltas.b.transposed(), 4};
-  const auto& [inputs, weights] = std::pair{job.inputs, job.weights};
+  const ConstMatrixView& inputs = job.inputs;
+  const ConstMatrixView& weights = job.weights;
   const bool aligned = inputs.cols % 4 == 0 && inputs.row_stride == op.input_deltas.c.row_stride &&
                        quads_aligned(inputs) && quads_aligned(weights) &&
                        quads_aligned(op.loss.outputs) && quads_aligned(op.input_deltas.c) &&
@@ -324,6 +274,7 @@ std::optional<Route> route_hopper_head(const GpuTraits& gpu, const HeadOp& op) {
       std::max(inputs.rows, inputs.row_stride) > 1 << 30 || !aligned || !fills_chip) {
     return std::nullopt;
   }
+  // The narrowest strips that all run at once.
   while (job.strip_quads * 4 < most_strip_cols &&
          inputs.cols / (job.strip_quads * 4) >= gpu.multiprocessors / slabs) {
     job.strip_quads *= 2;
