@@ -67,6 +67,8 @@ class WholeStepPlan : public Interface {
   virtual std::string kernel() const = 0;
   /// How many steps a call should get, when there are that many.
   virtual std::int64_t steps_at_once() const = 0;
+  /// With gradients_only, a pass of fewer rows is left to single ops, which are faster there.
+  virtual std::int64_t least_rows() const { return 0; }
   /// Never allocates or waits. With gradients_only, it may be called while the stream records.
   virtual void enqueue(Stream& stream, const StepBatches& batches) = 0;
 };

@@ -161,7 +161,8 @@ void Stepper::add_pass(std::vector<Program>& programs, const Burst& burst, int i
   auto* totals = ledger_.totals(input.delivery.slot) + index;
   const OptimizerOp update = replica_.whole_update(input.delivery.scalars + index);
   BackwardPass backward(network, input, shape.step_rows, !shape.first);
-  WholeStepPlan* const whole = whole_.gradients_only();
+  WholeStepPlan* whole = whole_.gradients_only();
+  if (whole != nullptr && shape.rows < whole->least_rows()) whole = nullptr;
   if (whole != nullptr) {
     programs.back().add(*whole, batches_of(burst, index, 1));
   } else {

@@ -19,6 +19,12 @@ namespace {
 
 constexpr std::int64_t element = sizeof(float);
 
+// Each part reads all the weights, where single ops share them out. Unless they stay in its cache,
+// it takes many rows to pay for that.
+std::int64_t least_paying_rows(const WholeStepOp& op, int parts) {
+  return op.forced || op.optimizer.count * element <= 1 << 20 ? 0 : 64 * parts;
+}
+
 std::optional<InputFloor> floor_if_it_pays(const WholeStepOp& op, const InstructionSet& set) {
   InputFloor floor(op.samples);
   const DenseLayer& first = op.layers.front();
@@ -81,6 +87,7 @@ class CpuStep final : public WholeStepPlan {
   }
 
   std::string kernel() const override { return concat(set_.name, "_step"); }
+  std::int64_t least_rows() const override { return least_paying_rows(op_, part_count_); }
   std::int64_t steps_at_once() const override {
     // About 10 ms of one core, so that a round can still end on time.
     return std::clamp<std::int64_t>((1 << 28) / (op_.optimizer.count * op_.most_rows), 1, 16);
@@ -272,14 +279,14 @@ class CpuStep final : public WholeStepPlan {
 
 std::unique_ptr<WholeStepPlan> plan_cpu_step(Device& device, const WholeStepOp& op, int threads) {
   if (storage_type(op.precision) != DType::f32) return nullptr;
-  if (op.forced) return std::make_unique<CpuStep>(device, op, threads);
-  // With few rows each, many threads do better to share out the reading of large weights.
-  const std::int64_t weights = op.optimizer.count;
-  if (threads > 2 && op.most_rows / threads < 16 && weights * element > 1 << 20) return nullptr;
   // Handing a part to another thread takes about as long as this many weights times rows.
+  // The update counts as 16 rows.
   constexpr std::int64_t least_work = 1 << 18;
-  const auto parts = std::clamp<std::int64_t>(weights * op.most_rows / least_work, 1, threads);
-  return std::make_unique<CpuStep>(device, op, static_cast<int>(parts));
+  const std::int64_t useful =
+      op.forced ? threads : op.optimizer.count * (op.most_rows + 16) / least_work;
+  const auto parts = static_cast<int>(std::clamp<std::int64_t>(useful, 1, threads));
+  if (op.most_rows < least_paying_rows(op, parts)) return nullptr;
+  return std::make_unique<CpuStep>(device, op, parts);
 }
 
 }  // namespace gemmate::cpu

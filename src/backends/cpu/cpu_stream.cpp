@@ -7,6 +7,7 @@
 #include <span>
 #include <utility>
 
+#include "backends/cpu/no_denormals.h"
 #include "core/clock.h"
 #include "core/numbers.h"
 #include "device/random_fill.h"
@@ -40,7 +41,8 @@ class CpuEvent final : public Event {
   std::atomic<double> time = 0;
 };
 
-/// Replays its tasks in one parallel region, which only a vendor's call interrupts.
+/// Replays its tasks in one parallel region, which only an external task interrupts. Only networks
+/// are recorded, and they lose nothing by taking denormals as zero.
 class CpuRecording final : public Recording {
  public:
   CpuRecording(std::vector<Task> tasks, int threads)
@@ -61,6 +63,7 @@ class CpuRecording final : public Recording {
   void run_together(std::span<const Task> tasks) const {
     const bool parallel = std::ranges::count(tasks, Threading::parallel, &Task::threading) > 0;
     run_team(parallel ? threads_ : 1, [tasks](const Team& team) {
+      const NoDenormals mode;
       for (const Task& task : tasks) {
         if (&task != tasks.data()) team.synchronize();
         task.work(team);

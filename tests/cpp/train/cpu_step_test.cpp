@@ -116,6 +116,20 @@ TEST(CpuStep, RepeatsAndResumesBitForBit) {
   }
 }
 
+TEST(CpuStep, LeavesAFewRowsOfALargeModelToSingleOps) {
+  const Dataset data = make_data(256, 0);
+  TrainConfig config = make_config(Precision::f32);
+  config.hidden = {600, 500};
+  config.batch = 128;
+  config.steps = 2;
+  const TrainResult alone = train_on(1, data, config);
+  config.balance = Balance::parse("7,1");
+  const TrainResult shared = train_on(2, data, config);
+  EXPECT_TRUE(shared.ranks[0].kernel.ends_with("_step"));
+  EXPECT_FALSE(shared.ranks[1].kernel.ends_with("_step"));
+  expect_same_course(shared, alone, 1e-3);
+}
+
 TEST(CpuStep, LeavesTheCallersDenormalsAlone) {
   const auto [data, config] = random_case(0);
   Job job = Job::alone();
