@@ -24,7 +24,7 @@ CHARTS = {
     "bench-all/loader": {"loader-speedup", "loader-batch-128-shift-2"},
     "bench-all/model": {"model-speedup"},
     "bench-all/sync": {"sync-speedup"},
-    "bench-all/pipeline": {"pipeline-speedup", "accuracy-small-f32"},
+    "bench-all/pipeline": {"stages", "accuracy-small-f32"},
     "bench-all/study": {"study-small-f32"},
     "bench-all/allreduce": {"slowdown-auto", "bandwidth-auto", "latency-auto", "phases"},
 }

@@ -42,7 +42,7 @@ def duration_tick(seconds: float) -> str:
 
 def size(count: float) -> str:
     units = {"B": 1.0, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-    return _scaled(count, units, lambda value: f"{value:.4g}")
+    return _scaled(count, units, lambda value: f"{value:.4g}" if value >= 100 else f"{value:.3g}")
 
 
 def flops(rate: float) -> str:

@@ -181,16 +181,18 @@ def _speedups(stages: dict[str, list[_Case]]) -> list[SpeedupChart]:
         most = max(case.entry.get("threads", 1) for case in cases)
         if short == "loader":  # the counts between have a chart of their own
             cases = [case for case in cases if case.entry["threads"] in (1, most)]
+        prefix = f"{short}: " * (len(stages) > 1)
         overview += [
-            replace(case.least, case=f"{short}: {case.least.case}") for case in cases if case.peers
+            replace(case.least, case=prefix + case.least.case) for case in cases if case.peers
         ]
         bars = [bar for case in cases for bar in case.speedups]
-        several = short != "loader" and any(len(case.peers) > 1 for case in cases)
-        if bars and (several or len(stages) == 1):
+        several = any(len(case.peers) > 1 for case in cases)
+        if several and (short != "loader" or len(stages) == 1):
             title = f"{cases[0].stage} beside each peer"
             charts.append(SpeedupChart(f"{short}-speedup", title, SPREAD_CAPTION, bars))
-    if overview and len(stages) > 1:
-        title = "Each stage beside PyTorch's fastest form"
+    if overview:
+        what = "Each stage" if len(stages) > 1 else _STAGES[next(iter(stages))][0]
+        title = f"{what} beside PyTorch's fastest form"
         charts.insert(0, SpeedupChart("stages", title, SPREAD_CAPTION, overview))
     return charts
 
