@@ -55,6 +55,8 @@ def _words(name: str, taken: set[str], stage: Stage) -> list[str]:
     config |= {key: options.words(config[key])[0] for key in firsts.get(name, ())}
     if name in _ONE_RANK:
         config["device"] = stage.mine.device
+    if name in _ONE_RANK or (stage.run.job.size == 1 and name not in _NEED_RANKS):
+        config["route"] = None
     passed = (*_PASSED_ON, "seconds") if "quick" in taken else _PASSED_ON
     words = [f"--{key}={config[key]}" for key in passed if key in taken and config[key] is not None]
     words += [f"--{key}" for key in ("quick", "profile", "compile") if key in taken and config[key]]
