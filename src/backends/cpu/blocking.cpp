@@ -110,6 +110,9 @@ void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share&
   // The strip of A and one panel of B are a little over L1: deeper blocks write C less often.
   const std::int64_t panel_cols = std::min(op.c.cols, kernel.tile_cols);
   std::int64_t depth = 3 * caches().l1 / 2 / ((kernel.tile_rows + panel_cols) * share.element);
+  // Wide tiles make those blocks shallow, so that a large C would cross memory too often.
+  const bool large_c = share.rows * share.cols * share.element > caches().l2;
+  if (large_c && panel_cols * share.element >= 256) depth *= 2;
   // Read in place from memory, B has few enough rows for the hardware's prefetcher to follow each.
   if (blocking.pack_b == Packing::none && from_memory && panel_cols == kernel.tile_cols) depth = 8;
   blocking.depth = even_block(
