@@ -52,6 +52,7 @@ def test_a_loss_is_as_plain_as_a_win(tmp_path):
     assert (
         report.headlines[1].judgement == "of 3 cases, faster in 1, slower in 1, within spread in 1"
     )
+    assert report.headlines[0].judgement == ""
     assert column(report, "skipped", "why") == ["it is not installed"]
     assert named(report.charts, "ladder-f32").lines[0].y == [2, 4, 27]
     assert named(report.charts, "ladder-transfers-f32").lines[0].y == [0.25, 2, 6.75]

@@ -39,6 +39,8 @@ class Headline:
     def judgement(self) -> str:
         """Counts the cases, so that no mean hides a loss."""
         counts = Counter(one.verdict for one in self.compared)
+        if not counts:
+            return ""
         if len(counts) == 1:
             every = f" in all {len(self.compared)} cases" * (len(self.compared) > 1)
             return self.compared[0].verdict + every

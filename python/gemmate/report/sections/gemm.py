@@ -171,7 +171,10 @@ class _Sweep:
 
     def charts(self) -> list[Chart]:
         kernels = _by_kernel(self.timed)
-        caption = f"Operands lie on the device. Peers are black or grey. {SPREAD_CAPTION}"
+        caption = (
+            "Operands lie on the device. Peers are black or grey, and auto covers the kernel that "
+            f"it picks. {SPREAD_CAPTION}"
+        )
         heading = Chart(f"ladder-{self.kind}", f"GEMM kernels, {self.name}", caption)
         charts: list[Chart | None] = [_ladder(heading, kernels, self.styles)]
         if copied := _by_kernel([one for one in self.timed if one.rate_with_transfers]):

@@ -76,7 +76,8 @@ def section(results: list[Result]) -> Section:
             ]
             if (last := cases[-1])["workers"] > 1:
                 topic = joined(f"Scaling over {kind}", result.label)
-                meaning = f"{last['workers']} {kind} over one, {workload}"
+                cpu = (result.part("environment").get("device") or {}).get("name")
+                meaning = joined(f"{last['workers']} {kind} over one", workload, cpu)
                 made.headlines.append(Headline(topic, units.ratio(last["speedup"]), meaning))
     made.charts += [_chart(kind, found) for kind, found in lines.items()]
     made.tables.append(Table("scaling", "Scaling", _COLUMNS, rows))

@@ -87,7 +87,7 @@ def _headline(cases: list[_Case]) -> Headline:
         meaning = f"a {_STAGES[first.result.command][1]} of {first.name}; no peer ran"
         return Headline(topic, units.duration(first.time.median), meaning)
     bars = [case.least for case in compared]
-    peer = bars[0].peer if len({bar.peer for bar in bars}) == 1 else "PyTorch's fastest form"
+    peer = bars[0].peer if len({bar.peer for bar in bars}) == 1 else "the fastest peer that ran"
     if len(bars) == 1:
         return Headline(
             topic, units.ratio(bars[0].ratio), f"the speed of {peer}, {compared[0].name}", bars
@@ -193,7 +193,8 @@ def _speedups(stages: dict[str, list[_Case]]) -> list[SpeedupChart]:
     if overview:
         what = "Each stage" if len(stages) > 1 else _STAGES[next(iter(stages))][0]
         title = f"{what} beside PyTorch's fastest form"
-        charts.insert(0, SpeedupChart("stages", title, SPREAD_CAPTION, overview))
+        caption = f"The fastest of those that ran; any others are under Skipped. {SPREAD_CAPTION}"
+        charts.insert(0, SpeedupChart("stages", title, caption, overview))
     return charts
 
 

@@ -26,7 +26,7 @@ _AXES = {
     "power": ("Power", "W"),
     "clock": ("Clock", "MHz"),
 }
-_MOST_POINTS = 400
+_MOST_POINTS = 100
 _MOST_LINES = 8
 
 
