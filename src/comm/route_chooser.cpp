@@ -54,9 +54,9 @@ double RouteChooser::slowest(double seconds) { return std::ranges::max(pool({sec
 
 bool RouteChooser::keeps_up(Route route, const Trial& trial, double limit_s) {
   return std::ranges::all_of(std::array{512, 64, 8}, [&](int shrink) {
-    // A first call may have links to open.
-    const auto in_time = [&] { return slowest(trial(route, shrink)) <= limit_s; };
-    return in_time() || in_time();
+    if (slowest(trial(route, shrink)) <= limit_s) return true;
+    // A first call may have had links to open.
+    return slowest(trial(route, shrink)) <= limit_s;
   });
 }
 
