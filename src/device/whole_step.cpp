@@ -29,6 +29,8 @@ bool plain_ops_forced() { return setting() == "off"; }
 
 std::unique_ptr<WholeStepPlan> plan_whole_step(Device& device, WholeStepOp op) {
   if (plain_ops_forced()) return nullptr;
+  // A device on which a kernel gave wrong answers keeps to those that were checked.
+  if (!device.failed_kernels.empty()) return nullptr;
   op.forced = setting() == "on";
   return device.claim_whole_step(op);
 }

@@ -36,11 +36,8 @@ struct WholeStepOp {
   void* gradients_only = nullptr;
 
   std::int64_t most_rows = 0;  ///< in one step
-  /// Whether batches come as a gather, and from samples of which type.
-  bool gathers = true;
-  DType sample_type = DType::f32;
-  ConstMatrixView samples;  ///< all of them, in host memory
-  bool shifts = false;      ///< whether the gathers have shifts
+  ConstMatrixView samples;     ///< all of them, in host memory
+  bool shifts = false;         ///< whether the gathers have shifts
   /// Serve it if possible, even where single ops would be faster.
   bool forced = false;
 };
@@ -53,8 +50,7 @@ struct StepBatches {
   bool accumulate = false;     ///< with gradients_only: adds to the gradients
 
   const StepScalars* scalars = nullptr;  ///< one a step
-  GatherOp gather;                       ///< lacks `to`; used if the op gathers
-  ConstMatrixView features;              ///< otherwise: standardised, in the storage type
+  GatherOp gather;                       ///< lacks `to`
   const void* targets = nullptr;         ///< as in LossOp
   LossTotals* totals = nullptr;          ///< one a step, overwritten; `correct` may be left 0
 };

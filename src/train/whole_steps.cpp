@@ -16,7 +16,6 @@ WholeSteps::WholeSteps(Engine& engine, Replica& replica, std::int64_t step_rows,
          .loss_scale = network.loss_scale(),
          .optimizer = replica.whole_update(nullptr),
          .most_rows = std::min(step_rows, network.capacity()),
-         .sample_type = samples.features.type,
          .samples = samples.features,
          .shifts = shifts};
   for (int layer = 0; layer < network.layout().layers(); ++layer) {

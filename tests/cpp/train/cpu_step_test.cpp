@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cfloat>
 
 #include "train/fixtures.h"
@@ -53,32 +52,6 @@ Case random_case(unsigned seed) {
   const Dataset data =
       make_data(samples, 0, one_in(3) ? 0 : 2 + up_to(config.batch < 300 ? 70 : 5), up_to(200));
   return {one_in(4) ? data : with_floors(data, 0.15, random), config};
-}
-
-// The worst tensor's distance from `want`, relative to the size of that.
-double distance(const std::vector<Layer>& got, const std::vector<Layer>& want) {
-  double worst = 0;
-  for (std::size_t layer = 0; layer < want.size(); ++layer) {
-    for (const auto tensor : {&Layer::weight, &Layer::bias}) {
-      const ConstMatrixView a = (got.at(layer).*tensor).view();
-      const ConstMatrixView b = (want[layer].*tensor).view();
-      double error = 0;
-      double size = DBL_MIN;
-      for (std::int64_t i = 0; i < b.rows * b.cols; ++i) {
-        const double value = element(b, i / b.cols, i % b.cols);
-        error += std::pow(element(a, i / b.cols, i % b.cols) - value, 2);
-        size += value * value;
-      }
-      worst = std::max(worst, std::sqrt(error / size));
-    }
-  }
-  return worst;
-}
-
-double distance(const TrainState& got, const TrainState& want) {
-  return std::max({distance(got.model.layers, want.model.layers),
-                   distance(got.first_moment, want.first_moment),
-                   distance(got.second_moment, want.second_moment)});
 }
 
 TEST(CpuStep, FollowsSingleOpsInFloat64) {

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <random>
 
@@ -74,6 +76,32 @@ inline void expect_same_course(const TrainResult& got, const TrainResult& want, 
   }
   EXPECT_EQ(got.test_samples, want.test_samples);
   EXPECT_NEAR(got.test_loss, want.test_loss, tolerance);
+}
+
+/// The worst tensor's distance from `want`, relative to the size of that.
+inline double distance(const std::vector<Layer>& got, const std::vector<Layer>& want) {
+  double worst = 0;
+  for (std::size_t layer = 0; layer < want.size(); ++layer) {
+    for (const auto tensor : {&Layer::weight, &Layer::bias}) {
+      const ConstMatrixView a = (got.at(layer).*tensor).view();
+      const ConstMatrixView b = (want[layer].*tensor).view();
+      double error = 0;
+      double size = DBL_MIN;
+      for (std::int64_t i = 0; i < b.rows * b.cols; ++i) {
+        const double value = element(b, i / b.cols, i % b.cols);
+        error += std::pow(element(a, i / b.cols, i % b.cols) - value, 2);
+        size += value * value;
+      }
+      worst = std::isnan(error) ? INFINITY : std::max(worst, std::sqrt(error / size));
+    }
+  }
+  return worst;
+}
+
+inline double distance(const TrainState& got, const TrainState& want) {
+  return std::max({distance(got.model.layers, want.model.layers),
+                   distance(got.first_moment, want.first_moment),
+                   distance(got.second_moment, want.second_moment)});
 }
 
 }  // namespace gemmate::test

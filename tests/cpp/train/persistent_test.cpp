@@ -2,10 +2,13 @@
 
 #include <cstdlib>
 
+#include "backends/gpu/nvidia/persistent/layout.h"
 #include "core/numbers.h"
 #include "core/text.h"
 #include "device/registry.h"
+#include "support/errors.h"
 #include "train/fixtures.h"
+#include "train/parameters.h"
 
 namespace gemmate::test {
 namespace {
@@ -58,26 +61,6 @@ Dataset random_data(std::mt19937& random, std::int64_t rows, std::int64_t width,
   return {samples, samples, classes ? outputs : 0, false, storage};
 }
 
-/// The largest relative error of any weight matrix or bias vector, in the 2-norm.
-double distance(const std::vector<Layer>& got, const std::vector<Layer>& want) {
-  double largest = 0;
-  for (std::size_t layer = 0; layer < want.size(); ++layer) {
-    for (const auto member : {&Layer::weight, &Layer::bias}) {
-      const Matrix a(DType::f64, (got[layer].*member).view());
-      const Matrix b(DType::f64, (want[layer].*member).view());
-      double errors = 0;
-      double squares = 1e-300;
-      for (std::int64_t i = 0; i < a.rows() * a.cols(); ++i) {
-        const double value = static_cast<const double*>(b.view().data)[i];
-        errors += std::pow(static_cast<const double*>(a.view().data)[i] - value, 2);
-        squares += value * value;
-      }
-      if (!(std::sqrt(errors / squares) <= largest)) largest = std::sqrt(errors / squares);
-    }
-  }
-  return largest;
-}
-
 TEST_F(Persistent, FollowsThePlainPathOnRandomNetworks) {
   std::mt19937 random(7);
   const auto up_to = [&](int most) -> std::int64_t {
@@ -113,9 +96,7 @@ TEST_F(Persistent, FollowsThePlainPathOnRandomNetworks) {
     ASSERT_FALSE(served(want));
     const double tolerance = config.precision == Precision::f32 ? 2e-5 : 3e-2;
     expect_same_course(got, want, tolerance / 4);
-    EXPECT_LT(distance(got.state.model.layers, want.state.model.layers), tolerance);
-    EXPECT_LT(distance(got.state.first_moment, want.state.first_moment), tolerance);
-    EXPECT_LT(distance(got.state.second_moment, want.state.second_moment), tolerance);
+    EXPECT_LT(distance(got.state, want.state), tolerance);
   }
 }
 
@@ -161,6 +142,99 @@ TEST_F(Persistent, GivesTheSameBitsAgainAndAfterResuming) {
     EXPECT_EQ(resumed.ranks[0].weights_hash, unbroken.ranks[0].weights_hash);
     EXPECT_EQ(resumed.test_loss, unbroken.test_loss);
   }
+}
+
+TEST_F(Persistent, ShiftsImagesAsThePlainPathDoes) {
+  std::mt19937 random(9);
+  Dataset data = random_data(random, 150, 9 * 12, DType::u8, 10, true);
+  data.train.image_width = 12;
+  TrainConfig config = make_config(Precision::f32);
+  config.activation = Activation::tanh;
+  config.shift = 3;
+  const TrainResult got = run("on", data, config);
+  EXPECT_TRUE(served(got));
+  expect_same_course(got, run("off", data, config), 1e-5);
+}
+
+// Blocks wait while they read one particular NaN, which must never be a result.
+TEST_F(Persistent, ALossThatIsNotFiniteStopsTheRun) {
+  for (const Precision precision : {Precision::f32, Precision::bf16, Precision::f16}) {
+    TrainConfig config = make_config(precision);
+    config.learning_rate = 1e30;
+    config.steps = 500;
+    EXPECT_TRUE(fails_with<RunError>("at step 2;", [&] { run("on", make_data(99, 1), config); }));
+  }
+}
+
+// These need no GPU.
+
+namespace persistent = gpu::persistent;
+
+constexpr gpu::GpuTraits h100{
+    .multiprocessors = 132, .shared_bytes = 227 << 10, .matrix_cores = true};
+
+WholeStepOp op_of(const std::vector<std::int64_t>& widths, std::int64_t rows, Precision precision) {
+  const ParameterLayout layout(widths);
+  WholeStepOp op{.precision = precision, .optimizer = {.count = layout.count()}, .most_rows = rows};
+  for (int i = 0; i < layout.layers(); ++i) {
+    op.layers.push_back({widths[i], widths[i + 1], round_up(widths[i + 1], 16), layout.start(i)});
+  }
+  return op;
+}
+
+TEST(PersistentLayout, GivesEachWeightAnOwnerAndFitsTheGpu) {
+  std::mt19937 random(10);
+  int served = 0;
+  for (int trial = 0; trial < 300; ++trial) {
+    std::vector<std::int64_t> widths(2 + random() % 5);
+    for (std::int64_t& width : widths) width = 1 + random() % (random() % 4 == 0 ? 900 : 130);
+    const int rows = 1 + static_cast<int>(random() % 400);
+    const gpu::GpuTraits gpu{.multiprocessors = 8 + static_cast<int>(random() % 140),
+                             .shared_bytes = (trial % 3 == 0 ? 99 : 227) << 10,
+                             .matrix_cores = true};
+    const auto layout = persistent::choose_layout(
+        gpu, op_of(widths, rows, trial % 2 == 0 ? Precision::f32 : Precision::bf16));
+    if (!layout) continue;
+    ++served;
+    SCOPED_TRACE(trial);
+    int owners = 0;
+    for (const auto& layer : std::span(layout->layers).first(widths.size() - 1)) {
+      EXPECT_EQ(layer.first_owner, owners);
+      EXPECT_EQ(layer.slices, ceil_div(layer.inputs + 1, 16 * std::int64_t{layer.slice_tiles}));
+      EXPECT_EQ(layer.bands, ceil_div(layer.outputs, 16 * std::int64_t{layer.band_tiles}));
+      EXPECT_LE(persistent::OwnerRoom(layer.slice_tiles, layer.band_tiles,
+                                      persistent::groups_of(rows), layout->parts, owners == 0)
+                    .end,
+                layout->shared_bytes);
+      owners += layer.slices * layer.bands;
+    }
+    EXPECT_EQ(layout->owners, owners);
+    EXPECT_GE(layout->workers, 1);
+    EXPECT_LE(owners + layout->workers, gpu.multiprocessors);
+    EXPECT_LE(layout->shared_bytes, gpu.shared_bytes);
+  }
+  EXPECT_GT(served, 100);
+}
+
+TEST(PersistentLayout, ClaimsOnlyWhatItShouldSpeedUp) {
+  const auto claims = [](const WholeStepOp& op, const gpu::GpuTraits& gpu = h100) {
+    const auto layout = persistent::choose_layout(gpu, op);
+    return layout && layout->cycles < persistent::cycles_op_by_op(op);
+  };
+  const std::vector<std::int64_t> small = {784, 128, 64, 10};
+  EXPECT_TRUE(claims(op_of(small, 128, Precision::f32)));
+  EXPECT_TRUE(claims(op_of(small, 128, Precision::bf16)));
+  EXPECT_FALSE(claims(op_of(small, 128, Precision::f64)));
+  EXPECT_FALSE(
+      claims(op_of(small, 128, Precision::f32), {.multiprocessors = 80, .shared_bytes = 96 << 10}));
+  EXPECT_FALSE(claims(op_of({784, 1024, 1024, 10}, 1024, Precision::bf16)));
+  EXPECT_FALSE(claims(op_of(std::vector<std::int64_t>(40, 8), 16, Precision::bf16)));
+
+  // This fits three multiprocessors, but one worker would take all the rows in turn.
+  const WholeStepOp tall = op_of({8, 8, 2}, 1024, Precision::bf16);
+  const gpu::GpuTraits tiny{.multiprocessors = 3, .shared_bytes = 227 << 10, .matrix_cores = true};
+  EXPECT_TRUE(persistent::choose_layout(tiny, tall));
+  EXPECT_FALSE(claims(tall, tiny));
 }
 
 }  // namespace

@@ -79,8 +79,9 @@ class Owner {
 #pragma unroll 1
     for (int step = -1; step < job_.steps; ++step) {
       const bool more = step + 1 < job_.steps;
-      const Rule rule(job_.optimizer.settings, job_.batches.scalars[max(step, 0)]);
+      const StepScalars scalars = job_.batches.scalars[max(step, 0)];
       if (more) samples.gather(step + 1, samples_of(step + 1));
+      const Rule rule(job_.optimizer.settings, scalars);
       Mail::fence();
       if (step >= 0) {
         receive_deltas(step);
