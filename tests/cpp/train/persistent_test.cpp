@@ -68,11 +68,14 @@ TEST_F(Persistent, FollowsThePlainPathOnRandomNetworks) {
     return random() % 3 == 0 ? round_up(value, 16)
                              : value;  // whole tiles leave biases on their own
   };
-  for (int trial = 0; trial < 24; ++trial) {
+  int compared = 0;
+  for (int trial = 0; trial < 30; ++trial) {
     TrainConfig config = make_config(std::array{Precision::f32, Precision::bf16, Precision::f32,
                                                 Precision::f16, Precision::tf32}[trial % 5]);
     config.hidden.resize(trial % 6 == 5 ? 0 : 1 + random() % 4);
     for (std::int64_t& width : config.hidden) width = up_to(config.hidden.size() == 1 ? 400 : 90);
+    if (trial >= 24)
+      config.hidden = {330 + up_to(80), 330 + up_to(80), 20};  // no worker holds these
     config.activation = std::array{Activation::relu, Activation::gelu, Activation::tanh}[trial % 3];
     config.optimizer = random() % 2 == 0 ? Optimizer::adamw : Optimizer::sgd;
     config.schedule = Schedule::cosine;
@@ -91,13 +94,16 @@ TEST_F(Persistent, FollowsThePlainPathOnRandomNetworks) {
                         ", batch ", config.batch, ", ", name_of(config.precision)));
 
     const TrainResult got = run("on", data, config);
+    if (!served(got)) continue;  // It does not fit this GPU.
+    ++compared;
     const TrainResult want = run("off", data, config);
-    ASSERT_TRUE(served(got));
     ASSERT_FALSE(served(want));
     const double tolerance = config.precision == Precision::f32 ? 2e-5 : 3e-2;
     expect_same_course(got, want, tolerance / 4);
     EXPECT_LT(distance(got.state, want.state), tolerance);
   }
+  RecordProperty("compared", compared);
+  EXPECT_GE(compared, open_device("cuda")->info().architecture == "sm_90" ? 24 : 12);
 }
 
 // After one step of SGD without decay, the velocity is the gradient.

@@ -1,31 +1,11 @@
 #pragma once
 
-#include "backends/gpu/nvidia/fragments.cuh"
 #include "backends/gpu/nvidia/persistent/layout.h"
+#include "backends/gpu/nvidia/persistent/operands.cuh"
 
 // Products of matrices that lie in cells. A piece's float4 is in fragments.cuh's order, so that
 // lane l's first two sums are word l of one cell, and its last two are word l of another.
 namespace gemmate::gpu::persistent {
-
-__device__ __forceinline__ int lane() { return threadIdx.x % 32; }
-/// The shuffle tells the compiler that all lanes agree. Call it once, with the whole warp.
-__device__ __forceinline__ int find_warp() { return __shfl_sync(~0U, threadIdx.x / 32, 0); }
-
-template <class T>
-__device__ __forceinline__ T& at(const void* base, int offset) {
-  return *reinterpret_cast<T*>(static_cast<std::byte*>(const_cast<void*>(base)) + offset);
-}
-
-/// Where a warp's operand starts in shared memory, and the bytes from cell to cell.
-template <bool RowsAlongK>
-struct CellOperand {
-  const std::byte* start;
-  int line_stride;
-  int k_stride;
-};
-/// Each 16 bytes of a cell belong to one line, or to one k.
-using ByLine = CellOperand<true>;
-using ByK = CellOperand<false>;
 
 template <class Number16, int Parts>
 struct CellFormat {
@@ -73,32 +53,31 @@ struct CellFormat {
   };
 
   /// 16 lines of A times N x 8 of B. Line `ones` of A, which holds zeros, counts as ones.
-  template <int N, bool ARows, bool BRows>
-  __device__ static void multiply(float4 (&sums)[N], CellOperand<ARows> a, CellOperand<BRows> b,
-                                  int depth_tiles, int ones = -1) {
+  template <int N, class A>
+  __device__ static void multiply(float4 (&sums)[N], A a, auto b, int depth_tiles, int ones = -1) {
     __builtin_assume(depth_tiles > 0);
-    const int quarter = lane() / 8;
-    unsigned a_at = shared_address(a.start) + quarter % 2 * a.line_stride +
-                    quarter / 2 * a.k_stride + lane() % 8 * 16;
-    unsigned b_at = shared_address(b.start) + quarter % 2 * b.k_stride + lane() % 8 * 16;
     const unsigned two_ones = Pair(1, 1).words[0];
     const unsigned upper_ones = ones == lane() / 4 ? two_ones : 0;
     const unsigned lower_ones = ones == lane() / 4 + 8 ? two_ones : 0;
-
     float4 large[N]{};
     float4 small[N][2]{};
-#pragma unroll(Parts == 1 ? 4 : 2)
-    for (int tile = 0; tile < depth_tiles; ++tile) {
-      uint4 x[Parts];
+
+    const auto read = [&](uint4(&x)[Parts], int tile) {
 #pragma unroll
-      for (int part = 0; part < Parts; ++part) x[part] = load_a<ARows>(a_at + part * part_bytes);
+      for (int part = 0; part < Parts; ++part) {
+        x[part] = a.read_as_a(2 * tile * a.k_stride + part * part_bytes);
+      }
+    };
+    const auto add_terms = [&](uint4(&x)[Parts], int tile) {
+#pragma unroll
+      for (uint4& words : x) words = orient(a, words);
       x[0] = {x[0].x | upper_ones, x[0].y | lower_ones, x[0].z | upper_ones, x[0].w | lower_ones};
 #pragma unroll
       for (int n = 0; n < N; ++n) {
         uint2 y[Parts];
 #pragma unroll
         for (int part = 0; part < Parts; ++part) {
-          y[part] = load_b<BRows>(b_at + n * b.line_stride + part * part_bytes);
+          y[part] = b.read_as_b(2 * tile * b.k_stride + n * b.line_stride + part * part_bytes);
         }
         if constexpr (Parts == 1) {
           large[n] = mma(x[0], y[0], large[n]);
@@ -110,8 +89,27 @@ struct CellFormat {
           small[n][1] = mma(x[1], y[0], mma(x[2], y[0], small[n][1]));
         }
       }
-      a_at += 2 * a.k_stride;
-      b_at += 2 * b.k_stride;
+    };
+
+    if constexpr (std::is_same_v<A, ByLine> || std::is_same_v<A, ByK>) {
+#pragma unroll(Parts == 1 ? 4 : 2)
+      for (int tile = 0; tile < depth_tiles; ++tile) {
+        uint4 x[Parts];
+        read(x, tile);
+        add_terms(x, tile);
+      }
+    } else {
+      constexpr int at_once = distant_tiles_at_once(Parts);
+#pragma unroll 1
+      for (int first = 0; first < depth_tiles; first += at_once) {
+        uint4 x[at_once][Parts];
+#pragma unroll
+        for (int i = 0; i < at_once; ++i) read(x[i], min(first + i, depth_tiles - 1));
+#pragma unroll
+        for (int i = 0; i < at_once; ++i) {
+          if (first + i < depth_tiles) add_terms(x[i], first + i);
+        }
+      }
     }
 #pragma unroll
     for (int n = 0; n < N; ++n) {
@@ -137,36 +135,6 @@ struct CellFormat {
   }
 
  private:
-  template <bool RowsAlongK>
-  __device__ static uint4 load_a(unsigned address) {
-    uint4 a;
-    if constexpr (RowsAlongK) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
-                   : "r"(address));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(a.x), "=r"(a.y), "=r"(a.z), "=r"(a.w)
-                   : "r"(address));
-    }
-    return a;
-  }
-
-  template <bool RowsAlongK>
-  __device__ static uint2 load_b(unsigned address) {
-    uint2 b;
-    if constexpr (RowsAlongK) {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.shared.b16 {%0, %1}, [%2];"
-                   : "=r"(b.x), "=r"(b.y)
-                   : "r"(address));
-    } else {
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
-                   : "=r"(b.x), "=r"(b.y)
-                   : "r"(address));
-    }
-    return b;
-  }
-
   __device__ static float4 mma(uint4 a, uint2 b, float4 c) {
 #define GEMMATE_MMA(type)                                                    \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \

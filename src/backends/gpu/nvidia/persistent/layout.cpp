@@ -52,8 +52,10 @@ class Planner {
 
   std::optional<Layout> choose() {
     Layout best{.layer_count = static_cast<int>(layers_.size()), .parts = parts_, .cycles = never};
-    const int worker_bytes = furnish_worker();
-    if (worker_bytes > gpu_.shared_bytes) return std::nullopt;
+    int worker_bytes = furnish_worker();
+    for (; worker_bytes > gpu_.shared_bytes; worker_bytes = furnish_worker()) {
+      if (!leave_largest_layer_in_the_mail()) return std::nullopt;
+    }
 
     const std::vector<Cut> tails = tail_cuts();
     Cut first_cut;
@@ -83,6 +85,16 @@ class Planner {
  private:
   const Layer& first() const { return layers_.front(); }
   std::span<const Layer> tail() const { return std::span(layers_).subspan(1); }
+  std::span<Layer> tail() { return std::span(layers_).subspan(1); }
+
+  bool leave_largest_layer_in_the_mail() {
+    const auto held = [](const Layer& layer) {
+      return layer.distant ? 0 : layer.input_tiles * layer.output_tiles;
+    };
+    const std::span<Layer> layers = tail();
+    const auto largest = std::ranges::max_element(layers, {}, held);
+    return largest != layers.end() && !std::exchange(largest->distant, true);
+  }
 
   /// Sets each layer's `held`, and gives the bytes that they need.
   int furnish_worker() {
@@ -90,11 +102,17 @@ class Planner {
     const auto take = [&](const Layer& layer, int bytes_a_tile) {
       return std::exchange(end, end + layer.output_tiles * bytes_a_tile);
     };
-    for (Layer& layer : std::span(layers_).subspan(1)) {
-      layer.held.weights = take(layer, layer.input_tiles * 4 * cell_);
-      layer.held.biases = take(layer, tile_of_floats);
-    }
-    tail_bytes_ = end;
+    const auto take_weights = [&](bool distant) {
+      for (Layer& layer : tail()) {
+        if (layer.distant == distant)
+          layer.held.weights = take(layer, layer.input_tiles * 4 * cell_);
+      }
+    };
+    take_weights(false);
+    for (Layer& layer : tail()) layer.held.biases = take(layer, tile_of_floats);
+    held_tail_bytes_ = end;
+    take_weights(true);
+    tail_bytes_ = std::exchange(end, held_tail_bytes_);
     // The backward pass reads no activations, so deltas take their place.
     for (Layer& layer : layers_) {
       layer.held.cells = take(layer, 2 * cell_);
@@ -117,6 +135,7 @@ class Planner {
 
     if (index == 0) {
       layout.tail_bytes = tail_bytes_;
+      layout.held_tail_bytes = held_tail_bytes_;
       layout.products = static_cast<int>(round_up(tail_bytes_, part_bytes));
       layout.box_bytes =
           layout.products + groups_ * layer.output_tiles * layer.slices * piece_bytes;
@@ -167,6 +186,12 @@ class Planner {
     return phase_cycles + depth_tiles * std::max(pieces * 6.0 * parts_, chain);
   }
 
+  double distant_cycles(int pieces, int depth_tiles) const {
+    const int at_once = distant_tiles_at_once(parts_);
+    return phase_cycles + whole(pieces, warps) * whole(depth_tiles, at_once) *
+                              transfer(4.0 * std::min(pieces, warps) * at_once * cell_);
+  }
+
   double update_cycles(int slice_tiles, int band_tiles, int fetched_tiles) const {
     const int pieces = 2 * slice_tiles * band_tiles;
     return transfer(2.0 * fetched_tiles * groups_ * cell_) + product_cycles(pieces, groups_ / 2) +
@@ -177,8 +202,9 @@ class Planner {
     const int slices = whole(first().tiles_with_biases(), slice_tiles);
     double group = transfer(1.0 * slices * first().output_tiles * piece_bytes) + 3 * phase_cycles;
     for (const Layer& layer : tail()) {
-      group += product_cycles(layer.output_tiles, layer.input_tiles) +
-               product_cycles(layer.input_tiles, layer.output_tiles);
+      const auto cycles = layer.distant ? &Planner::distant_cycles : &Planner::product_cycles;
+      group += (this->*cycles)(layer.output_tiles, layer.input_tiles) +
+               (this->*cycles)(layer.input_tiles, layer.output_tiles);
     }
     const int pieces = groups_ * band_tiles;
     const double first_owners = update_cycles(slice_tiles, band_tiles, band_tiles) +
@@ -195,6 +221,7 @@ class Planner {
   int cell_;
   int groups_;
   int tail_bytes_ = 0;
+  int held_tail_bytes_ = 0;
   std::vector<Layer> layers_;
 };
 

@@ -34,6 +34,7 @@ struct Layer {
   int slice_tiles, band_tiles;
   int slices, bands;
   int first_owner;
+  bool distant;  ///< workers have no room for its weights, and read them from the mail
 
   /// Byte offsets in a worker's shared memory. `cells` has the activations, and later the deltas.
   /// `kept` has the slopes, or the last layer's outputs.
@@ -69,6 +70,9 @@ struct OwnerRoom {
 /// Rows are padded to the 16 that one instruction sums over.
 GEMMATE_HD int groups_of(int rows) { return (rows + 15) / 16 * 2; }
 
+/// As many loads from global memory as the registers let a warp have in flight.
+GEMMATE_HD constexpr int distant_tiles_at_once(int parts) { return parts == 1 ? 8 : 4; }
+
 struct Layout {
   std::array<Layer, most_layers> layers;
   int layer_count;
@@ -77,7 +81,8 @@ struct Layout {
   int owners;        ///< of all layers; the workers follow
   int workers;
   int shared_bytes;
-  int tail_bytes;
+  int tail_bytes;       ///< of weights and biases, in a box
+  int held_tail_bytes;  ///< the first of those, which workers copy
   int products;  ///< the first layer's, in a box: pieces by group, then by tile, then by slice
   int box_bytes;
   double cycles;  ///< an estimate, for one step

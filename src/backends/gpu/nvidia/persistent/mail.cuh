@@ -40,9 +40,11 @@ __device__ __forceinline__ void receive(uint4 (&runs)[N], const std::byte* from,
   __trap();
 }
 
-/// The whole block receives into shared memory, with N loads a thread in flight.
+/// The whole block waits for `bytes`, with N loads a thread in flight, and copies the first
+/// `kept` to shared memory.
 template <int N>
-__device__ __forceinline__ void receive_bytes(std::byte* to, const std::byte* from, int bytes) {
+__device__ __forceinline__ void receive_bytes(std::byte* to, const std::byte* from, int bytes,
+                                              int kept) {
   constexpr int stride = 16 * threads;
 #pragma unroll 1
   for (int offset = 16 * threadIdx.x; offset < bytes; offset += N * stride) {
@@ -51,7 +53,7 @@ __device__ __forceinline__ void receive_bytes(std::byte* to, const std::byte* fr
     receive(runs, from + offset, stride, count);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      if (i < count) at<uint4>(to, offset + i * stride) = runs[i];
+      if (offset + i * stride < kept) at<uint4>(to, offset + i * stride) = runs[i];
     }
   }
 }

@@ -112,8 +112,9 @@ class Owner {
 
   __device__ void receive_tiles(int to, int step, int from, int first_tile, int tiles) const {
     const int tile_bytes = 2 * job_.groups * cell;
+    const int bytes = tiles * tile_bytes;
     receive_bytes<Format::parts + 1>(
-        shared_ + to, job_.mail.box(step) + from + first_tile * tile_bytes, tiles * tile_bytes);
+        shared_ + to, job_.mail.box(step) + from + first_tile * tile_bytes, bytes, bytes);
   }
 
   __device__ void receive_deltas(int step) const {

@@ -24,7 +24,8 @@ class Worker {
       const StepScalars scalars = job_.batches.scalars[step];
       box_ = job_.mail.box(step);
       Mail::fence();
-      receive_bytes<2 + 2 * Format::parts>(shared_, box_, layout.tail_bytes);
+      receive_bytes<2 + 2 * Format::parts>(shared_, box_, layout.tail_bytes,
+                                           layout.held_tail_bytes);
 #pragma unroll 1
       for (int group = first_group; group < job_.groups; group += layout.workers) {
         run_group(step, group, scalars);
@@ -122,19 +123,33 @@ class Worker {
   __device__ float4 forward(int index, int tile) const {
     const Layer& here = layer(index);
     const float* biases = &at<float>(shared_, here.held.biases) + 16 * tile;
-    const ByK a{shared_ + here.held.weights + 2 * tile * cell, cell, 2 * here.output_tiles * cell};
-    const ByK b{shared_ + layer(index - 1).held.cells, 0, cell};
-    return Format::with_biases(Format::product(a, b, here.input_tiles), biases);
+    const float4 sums =
+        weights_times<false>(here, 2 * tile * cell, cell, 2 * here.output_tiles * cell,
+                             layer(index - 1), here.input_tiles);
+    return Format::with_biases(sums, biases);
   }
 
   __device__ float4 backward(int index, int tile) const {
     const Layer& here = layer(index);
     const int stride = 2 * here.output_tiles * cell;
-    const ByLine a{shared_ + here.held.weights + 2 * tile * stride, stride, cell};
-    const ByK b{shared_ + here.held.cells, 0, cell};
     const float4 slopes = kept(layer(index - 1), tile);
-    const float4 sums = Format::product(a, b, here.output_tiles);
+    const float4 sums =
+        weights_times<true>(here, 2 * tile * stride, stride, cell, here, here.output_tiles);
     return {sums.x * slopes.x, sums.y * slopes.y, sums.z * slopes.z, sums.w * slopes.w};
+  }
+
+  /// A layer's weights from `offset` on, times the cells of `source`.
+  template <bool RowsAlongK>
+  __device__ float4 weights_times(const Layer& here, int offset, int line_stride, int k_stride,
+                                  const Layer& source, int depth_tiles) const {
+    const ByK b{shared_ + source.held.cells, 0, cell};
+    const int start = here.held.weights + offset;
+    if (__builtin_expect(here.distant, false)) {
+      return Format::product(DistantOperand<RowsAlongK>{box_ + start, line_stride, k_stride}, b,
+                             depth_tiles);
+    }
+    return Format::product(CellOperand<RowsAlongK>{shared_ + start, line_stride, k_stride}, b,
+                           depth_tiles);
   }
 
   __device__ void activate_tile(int index, int group, int tile, float4 sums,
