@@ -49,5 +49,10 @@ def test_a_checkpoint_resumes_exactly_on_the_gpu_and_closely_on_the_cpu(train):
     assert train(*resume).ok().losses == pytest.approx(unbroken.losses[13:], rel=1e-4)
 
 
+def test_a_busy_gpu_changes_no_bit(train):
+    flags = ("--device", "cuda", "--steps", 2000)
+    assert train(*flags, "--contend", "high").ok().weights_hash == train(*flags).ok().weights_hash
+
+
 def test_a_model_too_big_for_the_gpu_is_refused(train):
     train("--device", "cuda", "--hidden", "400000,400000").rejected("memory")

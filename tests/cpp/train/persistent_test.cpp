@@ -1,11 +1,10 @@
 // The GPU's persistent kernel, against the same GPU with one kernel for each op.
 
-#include <cstdlib>
-
 #include "backends/gpu/nvidia/persistent/layout.h"
 #include "core/numbers.h"
 #include "core/text.h"
 #include "device/registry.h"
+#include "gpu/fixtures.h"
 #include "support/errors.h"
 #include "train/fixtures.h"
 #include "train/parameters.h"
@@ -22,11 +21,10 @@ class Persistent : public ::testing::Test {
       GTEST_SKIP() << "this GPU has no persistent kernel";
     }
   }
-  void TearDown() override { unsetenv("GEMMATE_WHOLE_STEP"); }
 
   static TrainResult run(const char* mode, const Dataset& data, TrainConfig config,
                          const TrainState* start = nullptr) {
-    setenv("GEMMATE_WHOLE_STEP", mode, 1);
+    const Setting setting("GEMMATE_WHOLE_STEP", mode);
     config.placement.devices = {"cuda"};
     return train_on(1, data, config, {}, start);
   }

@@ -11,8 +11,9 @@
 namespace gemmate::gpu::persistent {
 namespace {
 
-// In cycles, from clock stamps in the kernel on an H100.
-constexpr double signal_cycles = 800;
+// In cycles, from clock stamps in the kernel on an H100. A step is mostly within 25% of its
+// estimate.
+constexpr double mail_cycles = 800;
 constexpr double phase_cycles = 500;
 constexpr double transfer_cycles = 500;
 constexpr double transfer_bytes_a_cycle = 40;
@@ -210,7 +211,7 @@ class Planner {
     const double first_owners = update_cycles(slice_tiles, band_tiles, band_tiles) +
                                 product_cycles(pieces, slice_tiles) +
                                 pieces * piece_bytes / transfer_bytes_a_cycle;
-    const double workers_cycles = 2 * signal_cycles + whole(groups_, workers) * group;
+    const double workers_cycles = 2 * mail_cycles + whole(groups_, workers) * group;
     const double gathering = gather_cycles + 2 * slice_tiles * groups_ * gather_cycles_a_cell;
     return std::max(first_owners + std::max(workers_cycles, gathering),
                     tail_cut.cycles + tail_bytes_ / transfer_bytes_a_cycle + workers_cycles);
@@ -224,8 +225,6 @@ class Planner {
   int held_tail_bytes_ = 0;
   std::vector<Layer> layers_;
 };
-
-double parameter_count(const WholeStepOp& op) { return static_cast<double>(op.optimizer.count); }
 
 }  // namespace
 
@@ -242,10 +241,11 @@ std::optional<Layout> choose_layout(const GpuTraits& gpu, const WholeStepOp& op)
 }
 
 double cycles_op_by_op(const WholeStepOp& op) {
-  constexpr double cycles_a_kernel = 5000;
+  // A little under what an H100 takes, so that a tie goes to single ops.
+  constexpr double cycles_a_kernel = 6000;
   constexpr double cycles_a_parameter = 0.01;
   const auto kernels = static_cast<double>(3 * op.layers.size() + 1);
-  return kernels * cycles_a_kernel + parameter_count(op) * cycles_a_parameter;
+  return kernels * cycles_a_kernel + static_cast<double>(op.optimizer.count) * cycles_a_parameter;
 }
 
 }  // namespace gemmate::gpu::persistent
