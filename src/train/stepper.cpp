@@ -16,10 +16,12 @@ constexpr double never = std::numeric_limits<double>::infinity();
 // One launch and one copy for many steps matter only when steps are short.
 std::int64_t steps_in_a_burst(const Network& network, std::int64_t step_rows,
                               const WholeStepPlan* whole, bool resident) {
-  constexpr std::int64_t most_features = 4 << 20;
+  constexpr std::int64_t most_values = 4 << 20;
   if (step_rows > network.capacity()) return 1;
-  if (whole != nullptr && resident) return whole->steps_at_once();
-  return std::clamp<std::int64_t>(most_features / (step_rows * network.spec().widths.front()), 1,
+  const NetworkSpec& spec = network.spec();
+  const std::int64_t features = whole != nullptr && resident ? 1 : spec.widths.front();
+  const std::int64_t targets = spec.loss == Loss::cross_entropy ? 0 : spec.widths.back();
+  return std::clamp<std::int64_t>(most_values / (step_rows * (features + targets)), 1,
                                   whole != nullptr ? whole->steps_at_once() : Loader::most_batches);
 }
 

@@ -50,7 +50,7 @@ def test_a_checkpoint_resumes_exactly_on_the_gpu_and_closely_on_the_cpu(train):
 
 
 def test_a_busy_gpu_changes_no_bit(train):
-    flags = ("--device", "cuda", "--steps", 2000)
+    flags = ("--device", "cuda", "--steps", 20000)
     assert train(*flags, "--contend", "high").ok().weights_hash == train(*flags).ok().weights_hash
 
 

@@ -7,8 +7,7 @@
 #include "core/host_device.h"
 #include "device/whole_step.h"
 
-// Who does what in the persistent kernel, and where it lies. Plain arithmetic, tested without a
-// GPU.
+// Who does what in the persistent kernel, and where it lies. This needs no GPU.
 //
 // An *owner* block keeps a patch of one layer's weights and moments for a whole launch. Owners of
 // the first layer also multiply the samples by their patch. A *worker* block adds up those products
@@ -37,8 +36,8 @@ struct Layer {
   bool distant;  ///< workers have no room for its weights, and read them from the mail
 
   /// Byte offsets in a worker's shared memory. `cells` has the activations, and later the deltas.
-  /// `kept` has the slopes, or the last layer's outputs.
-  /// The tail's weights and biases come first, and lie the same way in a box of mail.
+  /// `kept` has the slopes, or the last layer's outputs. The tail's weights and biases come first,
+  /// and lie the same way in a box of mail, where the distant weights follow them.
   struct {
     int weights, biases, cells, kept;
   } held;

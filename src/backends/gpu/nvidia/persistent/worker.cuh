@@ -97,7 +97,7 @@ class Worker {
       }
       __syncthreads();
     }
-    if (last_ == 0) __syncthreads();
+    if (last_ == 0) __syncthreads();  // The report must end before the next outputs arrive.
   }
 
   /// A barrier that warps may reach on different paths.
