@@ -125,8 +125,10 @@ __global__ void __launch_bounds__(warps * 32, 2)
 
 std::optional<Route> route_thin(const GpuTraits& gpu, const GemmOp& op) {
   const auto [m, n, k] = size_of_product(op);
-  // A shorter k leaves warps idle, and a longer one is better cut into parts.
-  const bool suits = n <= side && k >= 512 && k <= 8192 && k % run == 0;
+  // A shorter k leaves warps idle, and a longer one is better cut into parts. With more than a wave
+  // of blocks, the traffic counts, and tiles stream better.
+  const bool suits = m <= std::int64_t{side} * gpu.multiprocessors && n <= side && k >= 512 &&
+                     k <= 8192 && k % run == 0;
   if (size_of(op.a.type) != 2 || !suits || !rows_aligned(op.a, 16) || !quads_aligned(op.b) ||
       op.b.row_stride < n) {
     return std::nullopt;
