@@ -21,7 +21,7 @@ def test_a_run_leaves_its_result_log_and_model(train):
     assert json.loads(done.stdout) == result
     assert re.fullmatch(r"\d{8}-\d{6}-train", done.folder.name)
     files = {"result.json", "rank-0.log", "model.safetensors", "checkpoint.safetensors"}
-    assert {path.name for path in done.folder.iterdir()} == files
+    assert {path.name for path in done.folder.iterdir()} == files | {"utilization.csv"}
     assert len({path.stat().st_mode for path in done.folder.iterdir()}) == 1
 
     assert (result["format"], result["command"], result["status"]) == (1, "train", "ok")
