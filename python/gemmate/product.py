@@ -5,14 +5,14 @@ from typing import Any, Literal, Protocol, TypeVar, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from gemmate._core import ForeignArray, InputError, NumpyGemm, gemm_foreign
+from gemmate._core import ForeignArray, InputError, NumpyMatrices, gemm_foreign
 from gemmate.libraries import library_of
 
 Precision = Literal["f64", "f32", "tf32", "bf16", "f16"]
 
 _NUMPY_FLOATS = frozenset(map(np.dtype, (np.float64, np.float32, np.float16)))
 _TYPE_NAMES = {"f64": "float64", "f32": "float32", "bf16": "bfloat16", "f16": "float16"}
-_multiply_usual = NumpyGemm().multiply
+_multiply_usual = NumpyMatrices().multiply
 
 
 class DLPackArray(Protocol):

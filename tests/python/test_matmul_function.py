@@ -1,4 +1,5 @@
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -132,3 +133,14 @@ def test_ctrl_c_interrupts_a_long_product(kernel):
         gemmate.matmul(a, a.T, kernel=kernel)
     signal.signal(signal.SIGALRM, before)
     assert gemmate.matmul(a[:1, :3], a.T[:3, :1]) == 3
+
+
+def test_results_own_their_memory_and_nothing_leaks():
+    a = normal(3, 3)
+    c = gemmate.matmul(a, a)
+    assert c.flags.owndata and c.flags.c_contiguous and c.flags.writeable
+    before = [sys.getrefcount(each) for each in (a, c, a.dtype)]
+    for _ in range(100):
+        gemmate.matmul(a, a, out=c)
+        gemmate.matmul(a, a)
+    assert [sys.getrefcount(each) for each in (a, c, a.dtype)] == before
