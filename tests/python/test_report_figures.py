@@ -4,7 +4,7 @@ import pytest
 
 from conftest import SHARED
 from gemmate.report.units import TIMES
-from reports import column, edited, named, report_on, timed, write_sweep
+from reports import FIXTURES, column, edited, named, report_on, timed, write_sweep
 
 
 def test_nccls_published_slowdowns():
@@ -174,3 +174,9 @@ def test_each_type_is_compared_with_its_own_peer(tmp_path):
 
     report = report_on(edited(tmp_path, "bench-all/allreduce", add_a_type))
     assert [one.compared[0].ratio for one in report.headlines if one.compared] == [3, 2]
+
+
+def test_stages_that_start_ranks_state_their_own_hardware():
+    alone, together = report_on(FIXTURES / "bench-all").hardware
+    assert alone.startswith("AMD EPYC, 2 threads;")
+    assert together == "AMD EPYC, 2 ranks, 1 thread each (sync, allreduce)"

@@ -45,7 +45,7 @@ def shared_gpus(result: Result) -> list[str]:
 
 
 def hardware(results: list[Result]) -> list[str]:
-    """A line for each set of devices, with the runs that used it."""
+    """A line for each set of devices, with the runs, or the stages on more ranks, that used it."""
     runs: dict[str, list[str]] = {}
     for top in (result for result in results if not result.stage):
         own = [top, *(one for one in results if one.stage and one.label == top.label)]
@@ -57,10 +57,17 @@ def hardware(results: list[Result]) -> list[str]:
         )
         described = "; ".join(filter(None, [" + ".join(devices), host and f"a host with {host}"]))
         runs.setdefault(described, []).append(top.label)
-    named = len(runs) > 1
-    return [
-        f"{text} ({joined(*labels)})" if named else text for text, labels in runs.items() if text
+    lines = [
+        f"{text} ({joined(*labels)})" if len(runs) > 1 else text
+        for text, labels in runs.items()
+        if text
     ]
+    stages: dict[str, list[str]] = {}
+    for stage in (result for result in results if result.stage and len(result.each("ranks")) > 1):
+        devices = _devices(stage)
+        if not any(" + ".join(devices) in line for line in lines):
+            stages.setdefault(" + ".join(devices), []).append(stage.name)
+    return lines + [f"{text} ({joined(*names)})" for text, names in stages.items()]
 
 
 def commands(results: list[Result]) -> list[str]:
