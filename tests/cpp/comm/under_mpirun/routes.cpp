@@ -17,8 +17,8 @@ int main(int argc, char** argv) {
   std::vector<int> all(job.size());
   std::iota(all.begin(), all.end(), 0);
   // Enough for more rounds than there are slots.
-  const bool cpus = std::ranges::count(comm.all_gather_text(seat.device->info().backend), "cpu") ==
-                    job.size();
+  const bool cpus =
+      std::ranges::count(comm.all_gather_text(seat.device->info().backend), "cpu") == job.size();
   const std::int64_t most_bytes = (cpus ? 3 << 20 : 19 << 20) + 24;
 
   int status = 0;
