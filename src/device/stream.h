@@ -30,6 +30,8 @@ class Event : public Interface {
 class Recording : public Interface {
  public:
   virtual void replay() = 0;
+  /// Lets replays take denormals as zero, on a device that they would slow.
+  virtual void allow_flushing_denormals() {}
 };
 
 /// An ordered queue of work, for one thread at a time. Enqueueing never allocates, tunes or waits,

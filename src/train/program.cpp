@@ -38,6 +38,7 @@ void Program::record() {
   recording_ = engine_.stream->record([&] {
     for (const auto& step : steps_) step(*engine_.stream, workspace_.get());
   });
+  recording_->allow_flushing_denormals();  // a network loses nothing by it
 }
 
 }  // namespace gemmate

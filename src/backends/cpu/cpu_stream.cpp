@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <optional>
 #include <span>
 #include <utility>
 
@@ -41,8 +42,7 @@ class CpuEvent final : public Event {
   std::atomic<double> time = 0;
 };
 
-/// Replays its tasks in one parallel region, which only an external task interrupts. Only networks
-/// are recorded, and they lose nothing by taking denormals as zero.
+/// Replays its tasks in one parallel region, which only an external task interrupts.
 class CpuRecording final : public Recording {
  public:
   CpuRecording(std::vector<Task> tasks, int threads)
@@ -59,11 +59,14 @@ class CpuRecording final : public Recording {
     }
   }
 
+  void allow_flushing_denormals() override { flushes_ = true; }
+
  private:
   void run_together(std::span<const Task> tasks) const {
     const bool parallel = std::ranges::count(tasks, Threading::parallel, &Task::threading) > 0;
-    run_team(parallel ? threads_ : 1, [tasks](const Team& team) {
-      const NoDenormals mode;
+    run_team(parallel ? threads_ : 1, [this, tasks](const Team& team) {
+      std::optional<NoDenormals> mode;
+      if (flushes_) mode.emplace();
       for (const Task& task : tasks) {
         if (&task != tasks.data()) team.synchronize();
         task.work(team);
@@ -73,6 +76,7 @@ class CpuRecording final : public Recording {
 
   std::vector<Task> tasks_;
   int threads_;
+  bool flushes_ = false;
 };
 
 }  // namespace
