@@ -88,6 +88,7 @@ Loader::Loader(Device& device, const Samples& samples, const Scaling& scaling,
   gather_.scale = scaling_view.block(1, 0, 1, scaling_view.cols).data;
 
   const std::int64_t bytes = offsets(options.most_rows).end;
+  slots_.resize(options.slots);
   for (Slot& slot : slots_) {
     slot = {device.allocate_pinned(bytes),
             device.info().is_cpu() ? Buffer() : device.allocate(bytes), device.create_event(),
@@ -156,7 +157,7 @@ Delivery Loader::load(std::span<const std::int64_t> rows, std::span<const StepSc
   Delivery delivery{.slot = next_slot_, .target_bytes = target_bytes_, .gather = gather_};
   if (paged_) request_rows(samples_.features, rows);
   const Slot& slot = slots_[next_slot_];
-  next_slot_ = (next_slot_ + 1) % slots;
+  next_slot_ = (next_slot_ + 1) % slots();
   if (!slot.released->reached()) {
     const Span waiting("wait for the device");
     slot.released->wait();

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <array>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "data/scaling.h"
 #include "device/device.h"
@@ -32,7 +32,7 @@ void check_shift(int pixels, const Samples& samples);
 /// the one before overlap.
 class Loader {
  public:
-  static constexpr int slots = 3;
+  static constexpr int least_slots = 3;  ///< one is filled, one copied and one computed on
   static constexpr std::int64_t most_batches = 16;
 
   struct Options {
@@ -43,10 +43,13 @@ class Loader {
     std::int64_t most_steps = most_batches;  ///< in one delivery
     int most_shift = 0;                      ///< pixels by which images move at random, each way
     int image_width = 0;
+    int slots = least_slots;
   };
 
   /// Labels or targets are delivered if the samples have them.
   Loader(Device& device, const Samples& samples, const Scaling& scaling, const Options& options);
+
+  int slots() const { return static_cast<int>(slots_.size()); }
 
   /// Fills the next slot, once the device is done with it, and starts its copy. The rows are in
   /// batches of one size, one for each of `scalars`, whose key and first row decide the shifts.
@@ -82,7 +85,7 @@ class Loader {
   Buffer device_scaling_;
   Buffer device_features_;
   GatherOp gather_;
-  std::array<Slot, slots> slots_;
+  std::vector<Slot> slots_;
   int next_slot_ = 0;
 };
 

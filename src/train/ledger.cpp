@@ -6,8 +6,8 @@
 
 namespace gemmate {
 
-Ledger::Ledger(Device& device, DeviceTrack& track, std::int64_t most_passes)
-    : track_(track), download_(device.create_stream()) {
+Ledger::Ledger(Device& device, DeviceTrack& track, int slots, std::int64_t most_passes)
+    : track_(track), download_(device.create_stream()), entries_(slots) {
   const std::int64_t bytes = most_passes * std::int64_t{sizeof(LossTotals)};
   for (Entry& entry : entries_) {
     entry.totals = device.allocate(bytes);

@@ -35,7 +35,7 @@ class Ledger {
     bool updated_apart = false;
   };
 
-  Ledger(Device& device, DeviceTrack& track, std::int64_t most_passes);
+  Ledger(Device& device, DeviceTrack& track, int slots, std::int64_t most_passes);
 
   LossTotals* totals(int slot) const;
   /// Waits for the slot's last burst.
@@ -52,7 +52,7 @@ class Ledger {
 
   DeviceTrack& track_;
   std::unique_ptr<Stream> download_;  // a copy between two bursts would hold the second back
-  std::array<Entry, Loader::slots> entries_;
+  std::vector<Entry> entries_;
   std::deque<const Entry*> in_flight_;
   Work finished_;
   struct {

@@ -25,6 +25,16 @@ std::int64_t steps_in_a_burst(const Network& network, std::int64_t step_rows,
                                   whole != nullptr ? whole->steps_at_once() : Loader::most_batches);
 }
 
+// An epoch ends in a few single steps, each of which takes a slot. With short steps on host data,
+// the GPU would run dry meanwhile, before the next epoch's first burst has been collected.
+int slots_for(std::int64_t burst_steps, bool resident) {
+  return !resident && burst_steps > 1 ? 8 : Loader::least_slots;
+}
+
+// OpenMP's threads spin between bursts. On every core, they would at times stall behind the
+// driver's threads or each other, for a whole time slice.
+int loader_threads(int threads) { return threads - threads / 4; }
+
 }  // namespace
 
 Stepper::Stepper(const Wiring& wiring, Engine& engine, Replica& replica, const TrainConfig& config,
@@ -40,8 +50,9 @@ Stepper::Stepper(const Wiring& wiring, Engine& engine, Replica& replica, const T
       loader_(engine.device, samples, scaling,
               {config.precision,
                burst_steps_ * std::min(replica.network().capacity(), timetable_.full_rows()),
-               resident, wiring.seat.threads, burst_steps_, config.shift, samples.image_width}),
-      ledger_(engine.device, track_, burst_steps_) {}
+               resident, loader_threads(wiring.seat.threads), burst_steps_, config.shift,
+               samples.image_width, slots_for(burst_steps_, resident)}),
+      ledger_(engine.device, track_, loader_.slots(), burst_steps_) {}
 
 Work Stepper::run(const std::vector<std::int64_t>& split, std::int64_t first_step,
                   std::int64_t steps, double most_s) {
