@@ -73,7 +73,8 @@ double Stepper::probe(std::int64_t rows) {
   split[wiring_.comm.rank()] = rows;
   set_split(split);
   std::vector<std::vector<Pass>> bursts;
-  for (const Pass& pass : passes_of(0, 0, rows)) bursts.push_back({pass});
+  for (const Pass& pass : passes_of(0, 0, rows))
+    bursts.push_back({{pass.shape, pass.step, pass.first_row, true}});
   start_bursts(bursts, never);
   return ledger_.take(true).compute_s;
 }
@@ -146,7 +147,10 @@ Stepper::Burst Stepper::load(const std::vector<Pass>& passes) {
         order_.of_epoch(timetable_.epoch(pass.step))
             .subspan(timetable_.position(pass.step) + pass.first_row, pass.shape.rows);
     burst_rows_.insert(burst_rows_.end(), rows.begin(), rows.end());
-    burst_scalars_.emplace_back(timetable_.scalars(pass.step)).first_row = pass.first_row;
+    // A probe's rate is 0. Learning one batch over and over would turn units off, and a CPU, which
+    // skips zeros, would seem faster than it is.
+    const StepScalars scalars = pass.probes ? StepScalars{} : timetable_.scalars(pass.step);
+    burst_scalars_.emplace_back(scalars).first_row = pass.first_row;
   }
   return {passes, loader_.load(burst_rows_, burst_scalars_)};
 }

@@ -46,6 +46,7 @@ class Stepper {
     PassShape shape;
     std::int64_t step;
     std::int64_t first_row;  // in the step
+    bool probes = false;
   };
   /// Passes that are loaded and launched together.
   struct Burst {

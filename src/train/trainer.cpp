@@ -118,6 +118,7 @@ class Trainer {
 
   std::optional<StepBalancer> measure_ranks() {
     if (config_.balance.mode != Balance::Mode::automatic || comm_.size() == 1) return std::nullopt;
+    load_initial_weights();  // a CPU skips zeros, so a blank network would flatter it
     Calibration calibration =
         calibrate(wiring_, engine_, replica_->network(), *stepper_, timetable_.full_rows());
     probe_rows_ = calibration.probe_rows;
@@ -125,10 +126,14 @@ class Trainer {
     return StepBalancer(std::move(calibration.estimates), timetable_.full_rows());
   }
 
+  void load_initial_weights() {
+    replica_->load({{initial_layers(spec_.widths, accumulator_type(config_.precision),
+                                    random_key(config_, RandomUse::weights))}});
+  }
+
   void set_state(bool resuming, const TrainState* start) {
     if (!resuming) {
-      replica_->load({{initial_layers(spec_.widths, accumulator_type(config_.precision),
-                                      random_key(config_, RandomUse::weights))}});
+      load_initial_weights();
     } else if (comm_.rank() == 0) {
       replica_->load(*start);
       for (int peer = 1; peer < comm_.size(); ++peer) replica_->send(comm_, peer);
