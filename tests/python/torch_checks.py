@@ -3,7 +3,9 @@
 import os
 import re
 import warnings
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch.distributed as dist
 
@@ -33,6 +35,20 @@ def warns(words):
         yield
     ours = [str(each.message) for each in caught if "gemmate:" in str(each.message)]
     assert any(words in each for each in ours) if words else not ours, (words, ours)
+
+
+@contextmanager
+def own_clock():
+    """Steps are timed by a clock that only the test moves, so a busy machine changes nothing."""
+    clock = SimpleNamespace(seconds=0.0)
+    clock.perf_counter = lambda: clock.seconds
+    with ExitStack() as stack:
+        for module in ("timing", "replica", "local_steps"):
+            stack.enter_context(patch(f"gemmate.torch.{module}.time", clock))
+        with patch(
+            "gemmate.torch.timing.Moment.seconds_since", lambda a, b: a._seconds - b._seconds
+        ):
+            yield clock
 
 
 def run_checks(names):

@@ -3,10 +3,10 @@
 import copy
 import io
 import sys
-import time
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -17,8 +17,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils import data
 
 import gemmate.torch
-from gemmate.torch import BalancedBatchSampler, Balancer
-from torch_checks import from_all, refused, run_checks, warns
+from gemmate.torch import BalancedBatchSampler, Balancer, links
+from gemmate.torch.replica import Replica
+from torch_checks import from_all, own_clock, refused, run_checks, warns
 
 gemmate.torch.init_process_group()
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -393,19 +394,26 @@ def check_looks_at_the_data_and_pauses_leave_the_split_alone():
 
     def slow_on_rank_0(model, rows):
         if model is job.model:
-            time.sleep(len(rows) * (0.02 if RANK == 0 else 0.002))
+            clock.seconds += len(rows) * (0.02 if RANK == 0 else 0.002)
         return masked_sum(model, rows)
 
     def with_looks():
-        for rows in loader:
+        for step, rows in enumerate(loader):
+            clock.seconds += 60 * (RANK == 1 and step == 0)  # as for validation
             if RANK == 0:
                 kept = iter(loader)
                 next(kept), list(loader)
             yield rows
 
-    for _ in range(3):
-        assert sorted(joined(job.check(slow_on_rank_0, with_looks()))) == list(range(53))
-    assert job.sampler.rows[0] < job.sampler.rows[1]
+    def reduce_when_all_are_ready(*args):
+        clock.seconds = max(links.gather(clock.seconds))
+        reduce(*args)
+
+    reduce = Replica._reduce
+    with own_clock() as clock, patch.object(Replica, "_reduce", reduce_when_all_are_ready):
+        for _ in range(3):
+            assert sorted(joined(job.check(slow_on_rank_0, with_looks()))) == list(range(53))
+    assert job.sampler.rows == [2, *[10 // (RANKS - 1)] * (RANKS - 1)]
     assert job.sampler.state_dict()["epoch"] == 3
     report = job.balancer.report()
     assert [each.rank for each in report.ranks] == list(range(RANKS))

@@ -18,7 +18,7 @@ from gemmate import _core, settings
 from gemmate.torch import BalancedBatchSampler, Balancer
 from gemmate.torch.joining import launcher_job
 from slow_link_simulation import flat, simulate
-from torch_checks import from_all, refused, run_checks, warns
+from torch_checks import from_all, own_clock, refused, run_checks, warns
 
 gemmate.torch.init_process_group()
 RANK, RANKS = dist.get_rank(), dist.get_world_size()
@@ -263,11 +263,15 @@ def check_buffers_and_two_optimizers():
 def check_local_steps_balance_and_follow_the_link():
     sampler = BalancedBatchSampler(84, 12, min_rows=1)
     loop, seen = Loop(Perceptron(), sampler, sync="local"), []
-    for _ in range(3):
-        for rows in sampler:
-            time.sleep(len(rows) * (0.02 if RANK == 1 else 0.002))
-            loop.step(rows)
-            seen += rows
+
+    def work(_, __, output):
+        clock.seconds += len(output) * (0.02 if RANK == 1 else 0.002)
+
+    with own_clock() as clock, loop.module.register_forward_hook(work):
+        for _ in range(3):
+            for rows in sampler:
+                loop.step(rows)
+                seen += rows
     assert sorted(row for each in from_all(seen) for row in each) == sorted([*range(84)] * 3)
     assert sampler.rows[1] < sampler.rows[0]
     assert len(set(from_all(loop.balancer.report().local_steps))) == 1
