@@ -186,6 +186,36 @@ def check_calls_that_move_data():
     assert from_all({"rank": ME}) == [{"rank": rank} for rank in range(SIZE)]
 
 
+def check_a_call_does_not_overtake_a_collective_on_its_tensor():
+    total = sum(values(rank, 90, 100) for rank in range(SIZE))
+
+    def summed_soon(view=lambda tensor: tensor):
+        """Rank 0 starts first, so its sum cannot be ready when it makes its next call."""
+        dist.barrier()
+        time.sleep(0.05 * (ME > 0))
+        dist.all_reduce(view(tensor := values(ME, 90, 100)), async_op=True)
+        return tensor
+
+    parts = [torch.empty_like(total) for _ in range(SIZE)]
+    dist.all_gather(parts, summed_soon())
+    same(torch.stack(parts), total.expand(SIZE, -1, -1))
+    dist.reduce_scatter(parts[0], [summed_soon(torch.t)] * SIZE)
+    same(parts[0], SIZE * total)
+    dist.reduce(tensor := summed_soon(), 1)
+    same(tensor, total * (SIZE if ME == 1 else 1))
+
+
+def check_a_late_message_holds_up_no_other_future():
+    if ME == 0:
+        late = dist.irecv(values(9, 3), 1).get_future()
+    dist.all_reduce(values(ME, 3), async_op=True).get_future().wait()
+    dist.barrier()
+    if ME == 1:
+        dist.send(values(1, 3), 0)
+    if ME == 0:
+        same(late.wait()[0], values(1, 3))
+
+
 def check_groups_and_tags_keep_messages_apart():
     last, ends = SIZE - 1, dist.new_group([0, SIZE - 1])
     ways = list(enumerate([(None, 0), (None, 7), (ends, 0)]))

@@ -21,6 +21,7 @@ import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -218,6 +219,48 @@ def check_lora():
         close(loss_of(loaded, **text(3)), loss_of(whole, **text(3)), 1e-6 + ERROR)
 
 
+def check_lora_keeps_resized_embeddings():
+    def adapt(model):
+        torch.manual_seed(1)
+        model.resize_token_embeddings(WORDS + 2, mean_resizing=False)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
+
+    base, folder = saved("llama")
+    pipe = Pipeline(folder, LAYERS, 2, example=text(2, 8), prepare=adapt)
+    held = {name: each.detach().cpu() for name, each in pipe.named_parameters()}
+    held = {name: each for part in from_all(held) for name, each in part.items()}
+    pipe.save_pretrained("resized")
+    if ME == 0:
+        base.resize_token_embeddings(WORDS + 2, mean_resizing=False)
+        assert_close(dict(peft.PeftModel.from_pretrained(base, "resized").named_parameters()), held)
+
+
+def check_wrapped_blocks_are_clipped_and_saved_under_their_plain_names():
+    def wrap(model):
+        blocks = model.model.layers
+        blocks[0], blocks[3] = checkpoint_wrapper(blocks[0]), torch.compiler.disable(blocks[3])
+        assert hasattr(blocks[3], "_orig_mod")
+
+    whole, folder = saved("llama")
+    pipe = Pipeline(folder, LAYERS, 2, example=text(2, 8), prepare=wrap)
+    both_step(pipe, whole, text(4, 10))
+    close(pipe.clip_grad_norm_(1), nn.utils.clip_grad_norm_(whole.parameters(), 1), 100 * ERROR)
+    pipe.save_pretrained("wrapped")
+    if ME == 0:
+        assert_close(load_file("wrapped/model.safetensors"), whole.state_dict())
+    assert refused("compiled model", lambda: Pipeline(folder, prepare=torch.compiler.disable))
+
+
+def check_packed_texts_stay_apart():
+    whole, folder = saved("llama")
+    ids = text(2, 10)["input_ids"]
+    labels = ids.index_fill(1, torch.tensor(5), -100)
+    halves = ids.view(4, 5)
+    wanted = loss_of(whole, halves, halves, None)
+    pipe = Pipeline(folder, LAYERS, 2, example=text(2, 10))
+    close(pipe.step(ids, labels, position_ids=(torch.arange(10) % 5).expand(2, -1)), wanted, 1e-6)
+
+
 def check_a_model_that_was_tied_by_hand_and_has_an_optimizer_already():
     whole = saved("llama")[0]
     whole.lm_head.weight = whole.model.embed_tokens.weight
@@ -312,9 +355,12 @@ def check_trying_a_loss_leaves_it_as_it_was_and_takes_a_compiled_one():
     counting, wanted = Counting(), functional.cross_entropy(network()(x), y)
     compiled = torch.compile(nn.CrossEntropyLoss(), backend="aot_eager")
     for loss in (counting, counting.forward, compiled):
-        pipe = Pipeline(network(), {2: (2, 4), 3: (1, 1, 4)}[SIZE], 2, loss=loss)
+        layers = {2: (2, 4), 3: (1, 1, 4)}[SIZE]
+        pipe = Pipeline(network(), layers, 2, loss=loss, example=(x, y))
         close(pipe.step(x, y), wanted, 1e-11)
     assert sum(from_all(int(counting.rows))) == 12
+
+    assert refused("has parameters", lambda: Pipeline(network(), loss=nn.Bilinear(5, 5, 1)))
 
     class Adaptive(nn.Module):
         def __init__(self):
@@ -375,9 +421,10 @@ def check_stages_have_their_own_random_numbers_and_hold_what_was_planned():
     assert ME < SIZE - 1 or events == ["forward", "backward"] * 4
 
     optimizer = torch.optim.SGD(pipe.parameters())
-    pipe.save_checkpoint("dropout", optimizer)
+    extra = {"schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5]).state_dict()}
+    pipe.save_checkpoint("dropout", optimizer, extra)
     pipe.step(x, y)
-    pipe.load_checkpoint("dropout", optimizer)
+    assert pipe.load_checkpoint("dropout", optimizer) == extra
     pipe.step(x, y)
     assert masks[6:] == masks[4:6]
 
@@ -442,6 +489,11 @@ def check_bad_input():
     )
     assert refused("not a Linear", lambda: Pipeline(nn.Linear(1, 1)))
     weights = Path(folder, "model.safetensors")
+    tuned = load_file(weights)
+    tuned["model.layers.0.self_attn.q_proj.weight"] += ME
+    save_file({**tuned, "z": torch.zeros(2**15, dtype=torch.float64)}, "changed")
+    Path("changed").replace(weights)
+    assert refused("disagree on the model", lambda: Pipeline(folder))
     save_file({**load_file(weights), "model.norm.weight": torch.ones(3)}, "changed")
     Path("changed").replace(weights)
     assert refused("has [3]", lambda: Pipeline(folder))

@@ -31,14 +31,15 @@ def _collectives() -> _core.Collectives:
     return open_collectives(backend_job(), device, route)
 
 
-def _input(tensor: torch.Tensor) -> torch.Tensor:
+def _input(tensor: torch.Tensor, work: Work, writes: bool = False) -> torch.Tensor:
     if tensor.layout != torch.strided:
         raise InputError("the gemmate back end takes dense tensors only")
+    work.use(tensor, writes)
     return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
 
 
 def _output(tensor: torch.Tensor, work: Work) -> torch.Tensor:
-    flat = _input(tensor)
+    flat = _input(tensor, work, writes=True)
     if flat.data_ptr() != tensor.data_ptr():
         work.copy_afterwards(tensor, flat)
     return flat
@@ -72,15 +73,14 @@ class Group(versions.ProcessGroup):
         """Keeps apart the calls of groups that have ranks in common."""
         return zlib.crc32(self.group_name.encode()) >> 1 << 32 | tag & 0xFFFFFFFF
 
-    def _begin_collective(self, work: Work) -> None:
+    def _begin_collective(self) -> None:
         wait_for_callbacks()
         self.collectives_so_far += 1
-        work.is_collective = True
 
     def _start(self, work: Work, kind: str, *arrays: torch.Tensor, **options: Any) -> None:
-        self._begin_collective(work)
+        self._begin_collective()
         options.update(group=self._ranks, tag=self._tag())
-        work.requests.append(self._collectives.start(kind, *arrays, **options))
+        work.add(self._collectives.start(kind, *arrays, **options))
 
     def _reduce(self, work: Work, kind: str, opts: Any, *arrays: torch.Tensor) -> None:
         name = getattr(opts, "reduceOp", opts or dist.ReduceOp.SUM)
@@ -94,9 +94,10 @@ class Group(versions.ProcessGroup):
 
     def _exchange(self, sent: dict[int, torch.Tensor], received: dict[int, torch.Tensor]) -> Work:
         work = Work(list(received.values()))
-        self._begin_collective(work)
+        self._begin_collective()
         if (me := self.rank()) in received:
-            work.copy_afterwards(received.pop(me), _input(sent.pop(me)).clone())
+            work.use(received[me], writes=True)
+            work.copy_afterwards(received.pop(me), _input(sent.pop(me), work).clone())
         for peer, tensor in received.items():
             self._receive(work, tensor, peer, _OWN_TAG)
         for peer, tensor in sent.items():
@@ -104,12 +105,12 @@ class Group(versions.ProcessGroup):
         return work
 
     def _send(self, work: Work, tensor: torch.Tensor, peer: int, tag: int) -> None:
-        array = _bytes(_input(tensor))
-        work.requests.append(self._collectives.send(array, self._ranks[peer], self._tag(tag)))
+        array = _bytes(_input(tensor, work))
+        work.add(self._collectives.send(array, self._ranks[peer], self._tag(tag)))
 
     def _receive(self, work: Work, tensor: torch.Tensor, peer: int, tag: int) -> None:
         array = _bytes(_output(tensor, work))
-        work.requests.append(self._collectives.receive(array, self._ranks[peer], self._tag(tag)))
+        work.add(self._collectives.receive(array, self._ranks[peer], self._tag(tag)))
 
     def _by_peer(self, tensors: Tensors) -> dict[int, torch.Tensor]:
         if len(tensors) != self.size():
@@ -125,8 +126,11 @@ class Group(versions.ProcessGroup):
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        is_root = opts.rootRank == self.rank()
-        return self.allreduce([each if is_root else each.clone() for each in tensors], opts)
+        work, is_root = Work(tensors), opts.rootRank == self.rank()
+        for tensor in tensors:
+            array = _output(tensor, work) if is_root else _input(tensor, work).clone()
+            self._reduce(work, "all_reduce", opts, array)
+        return work
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         work, root = Work(tensors), self._ranks[opts.rootRank]
@@ -137,22 +141,23 @@ class Group(versions.ProcessGroup):
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any = None) -> Work:
         work = Work(outputs)
         for output, tensor in zip(outputs, inputs, strict=True):
-            self._start(work, "all_gather", _bytes(_input(tensor)), _bytes(_output(output, work)))
+            self._start(
+                work, "all_gather", _bytes(_input(tensor, work)), _bytes(_output(output, work))
+            )
         return work
 
     def all_gather_single(self, output: torch.Tensor, tensor: torch.Tensor, _: Any = None) -> Work:
         return self.all_gather_single_coalesced([output], [tensor])
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, _: Any = None) -> Work:
-        sent = self._by_peer([_input(inputs[0])] * self.size())
-        return self._exchange(sent, self._by_peer(outputs[0]))
+        return self._exchange(self._by_peer(inputs[:1] * self.size()), self._by_peer(outputs[0]))
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
         work = Work(outputs)
         for output, tensor in zip(outputs, inputs, strict=True):
-            self._reduce(work, "reduce_scatter", opts, _input(tensor), _output(output, work))
+            self._reduce(work, "reduce_scatter", opts, _input(tensor, work), _output(output, work))
         return work
 
     def reduce_scatter_single(
@@ -161,8 +166,11 @@ class Group(versions.ProcessGroup):
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        joined = [torch.stack([_input(tensor) for tensor in each]) for each in inputs]
-        return self.reduce_scatter_single_coalesced(outputs, joined, opts)
+        work = Work(outputs)
+        for output, parts in zip(outputs, inputs, strict=True):
+            joined = torch.cat([_input(part, work) for part in parts])
+            self._reduce(work, "reduce_scatter", opts, joined, _output(output, work))
+        return work
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         received = self._by_peer(outputs[0]) if opts.rootRank == self.rank() else {}
@@ -194,12 +202,12 @@ class Group(versions.ProcessGroup):
         return work
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        work = Work(tensors)
+        work = Work(tensors, is_collective=False)
         self._send(work, tensors[0], peer, tag)
         return work
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
-        work = Work(tensors)
+        work = Work(tensors, is_collective=False)
         self._receive(work, tensors[0], peer, tag)
         return work
 

@@ -42,22 +42,59 @@ def wait_for_callbacks() -> None:
         waiter.callbacks_done.wait()
 
 
+def _memory_of(tensor: torch.Tensor) -> range:
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
+
+
+_unfinished_collectives: set["Work"] = set()
+
+
 class Work(dist.Work):
     """The requests of one call. After `wait`, its results may be used on any stream."""
 
-    def __init__(self, results: list[torch.Tensor]) -> None:
+    def __init__(self, results: list[torch.Tensor], is_collective: bool = True) -> None:
         super().__init__()
         self.requests: list[Request] = []
-        self.is_collective = False
+        self.is_collective = is_collective
+        self._uses: list[tuple[range, bool]] = []
         self._results = results
         self._copies: list[tuple[torch.Tensor, torch.Tensor, torch.Stream | None]] = []
         self._lock = threading.Lock()
+
+    def use(self, tensor: torch.Tensor, writes: bool) -> None:
+        """Waits for earlier collectives on this memory, lest a copy or a message overtake them."""
+        ours = _memory_of(tensor)
+        for work in _unfinished_collectives - {self}:
+            if any(
+                (writes or wrote) and ours.start < theirs.stop and theirs.start < ours.stop
+                for theirs, wrote in work._uses
+            ):
+                work.wait()
+            elif all(request.done() for request in work.requests):
+                with suppress(Exception):  # its own `wait` raises it again
+                    work.wait()
+        self._uses.append((ours, writes))
+
+    def add(self, request: Request) -> None:
+        self.requests.append(request)
+        if self.is_collective:
+            _unfinished_collectives.add(self)
 
     def copy_afterwards(self, target: torch.Tensor, source: torch.Tensor) -> None:
         stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
         self._copies.append((target.detach(), source, stream))
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        try:
+            return self._finish(timeout)
+        finally:
+            if all(request.done() for request in self.requests):
+                _unfinished_collectives.discard(self)
+
+    def _finish(self, timeout: timedelta | None) -> bool:
         for request in self.requests:
             if request.wait(timeout.total_seconds() if timeout else None) is None:
                 raise CommError(f"a call of the gemmate back end did not finish within {timeout}")
@@ -91,12 +128,15 @@ class Work(dist.Work):
                 self.wait()
             finished.set_result(None)
 
+        if not self.is_collective:  # a message may come much later, and must hold up no others
+            threading.Thread(target=finish, daemon=True).start()
+            return future
         waiter = _waiter(os.getpid())
         if threading.current_thread() is waiter:
             finish()  # a callback, such as PowerSGD's, may wait for this future
             return future
         waiter.tasks.put(finish)
-        if self.is_collective and not versions.is_autograd(sys._getframe().f_back):
+        if not versions.is_autograd(sys._getframe().f_back):
             waiter.callbacks_done = threading.Event()
             waiter.tasks.put(waiter.callbacks_done.set)
         return future

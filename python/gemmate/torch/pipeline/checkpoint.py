@@ -16,6 +16,7 @@ from gemmate.torch.pipeline.shards import Shards
 
 _INDEX = "checkpoint.json"
 _VERSION = 1
+_ITEMS = "gemmate.items"
 _NOT_SETTINGS = ("params", "param_names")
 _OF_THE_DEVICE = ("fused", "foreach", "capturable")  # these stay as each rank has them
 
@@ -25,6 +26,21 @@ def _json(value: Any, name: str) -> Any:
         return json.loads(json.dumps(value))
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be such as JSON holds: {error}") from error
+
+
+def _with_items(value: Any) -> Any:
+    """JSON would make text of keys such as the epochs in MultiStepLR's milestones."""
+    if isinstance(value, list | tuple):
+        return [_with_items(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if all(isinstance(key, str) for key in value):
+        return {key: _with_items(each) for key, each in value.items()}
+    return {_ITEMS: _with_items(list(value.items()))}
+
+
+def _from_items(table: dict[str, Any]) -> dict[Any, Any]:
+    return dict(table.get(_ITEMS, table))
 
 
 def _names(weights: list[Weight]) -> dict[torch.Tensor, str]:
@@ -45,7 +61,7 @@ def save(
     tensors = {name: tensor for tensor, name in names.items()}
     parameters = {}  # each one's group, as an index into `groups`, and the numbers of its state
     with together():
-        extra = _json(extra, "extra")
+        _json(extra, "extra")
         groups = [
             _json(
                 {k: v for k, v in group.items() if k not in _NOT_SETTINGS},
@@ -59,8 +75,8 @@ def save(
                 tensors |= {f"{name}/{k}": v for k, v in state.items() if torch.is_tensor(v)}
                 numbers = {k: v for k, v in state.items() if not torch.is_tensor(v)}
                 parameters[name] = [number, _json(numbers, "the optimizer's state")]
-    metadata: dict[str, Any] = {"version": _VERSION, "extra": extra, "groups": [], "parameters": {}}
-    metadata |= {"optimizer": type(optimizer).__name__, "steps": steps}
+    metadata: dict[str, Any] = {"version": _VERSION, "groups": [], "parameters": {}}
+    metadata |= {"extra": _with_items(extra), "optimizer": type(optimizer).__name__, "steps": steps}
     for its_groups, its_parameters in links.gather([groups, parameters]):
         for name, (number, numbers) in its_parameters.items():
             metadata["parameters"][name] = [len(metadata["groups"]) + number, numbers]
@@ -136,7 +152,8 @@ def load(
             if state := states.get(names.get(parameter, "")):
                 whole["state"][number] = state
     optimizer.load_state_dict(whole)
-    return metadata.get("steps", 0), metadata["extra"]
+    extra = json.loads(json.dumps(metadata["extra"]), object_hook=_from_items)
+    return metadata.get("steps", 0), extra
 
 
 def _settings(

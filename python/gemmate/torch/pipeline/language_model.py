@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from gemmate._core import InputError
-from gemmate.torch.pipeline.model import Batch, Model
+from gemmate.torch.pipeline.model import Batch, Model, Weight
 
 _IGNORED = -100
 _DEFAULT_TOKENS = 512
@@ -88,6 +88,12 @@ class LanguageModel(Model):
         super().__init__(module, layers)
         table = self.base.get_input_embeddings().weight
         self._dtype, (self._words, self._width) = table.dtype, table.shape
+
+    def adapter_may_hold(self, weight: Weight) -> bool:
+        """peft also saves embeddings that were resized, or that have an adapter."""
+        ends = self.base.get_input_embeddings(), self.base.get_output_embeddings()
+        is_embedding = any(each is weight.tensor for end in ends for each in end.parameters())
+        return is_embedding or weight.tensor.requires_grad or "lora_" in weight.names[0]
 
     def name_batch(
         self,

@@ -1,7 +1,9 @@
 """What a Pipeline needs of a model: its layers, its tensors, and a way to run some layers."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,9 @@ from torch import nn
 from gemmate._core import InputError
 
 Batch = dict[str, torch.Tensor]  # the first is the model's input; all have the same rows
+
+# What torch.compile and checkpoint_wrapper add to a name, and no saved model has.
+_WRAPPERS = re.compile(r"\b(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass
@@ -58,15 +63,14 @@ class Weight:
 
 def _weights_of(module: nn.Module, layers: Sequence[nn.Module]) -> list[Weight]:
     found: dict[int, Weight] = {}
-    saved = module.state_dict().keys()
     for path, owner in module.named_modules(remove_duplicate=False):
         for table in (owner._parameters, owner._buffers):
             for key, tensor in table.items():
                 if tensor is None:
                     continue
-                name = f"{path}.{key}".lstrip(".")
-                weight = found.setdefault(id(tensor), Weight(is_saved=name in saved))
-                weight.names.append(name)
+                is_saved = key not in owner._non_persistent_buffers_set
+                weight = found.setdefault(id(tensor), Weight(is_saved=is_saved))
+                weight.names.append(_WRAPPERS.sub("", f"{path}.{key}".lstrip(".")))
                 weight.slots.append((table, key))
     for number, layer in enumerate(layers):
         for tensor in (*layer.parameters(), *layer.buffers()):
@@ -122,6 +126,10 @@ class Model(ABC):
     @abstractmethod
     def loss_sum(self, output: torch.Tensor, batch: Batch, count: float) -> torch.Tensor:
         """The mean loss times the count."""
+
+    def trial(self, device: torch.device) -> AbstractContextManager[None]:
+        """Undoes what calls on made-up data do to the loss."""
+        return nullcontext()
 
     def batch(self, *args: Any, **named: Any) -> Batch:
         try:

@@ -39,6 +39,8 @@ _LEAST_BATCH_NORM_ROWS = 8
 def _model_of(module: Any, prepare: Prepare | None, loss: Loss | None) -> Model:
     if prepare is not None and isinstance(prepared := prepare(module), nn.Module):
         module = prepared
+    if hasattr(module, "_orig_mod"):
+        raise InputError("a compiled model cannot be cut; compile its blocks one by one")
     if isinstance(module, nn.Sequential):
         return Sequential(module, loss)
     if not isinstance(module, nn.Module) or not hasattr(module, "config"):
@@ -142,7 +144,8 @@ class Pipeline:
         shape = batch and list(input_of(batch).shape)
         links.require_same([layers, microbatches, shape], "layers, microbatches and the example")
         whole = Stage(model, range(len(model.layers)), self.device, checkpointing, autocast)
-        self.plan = make_plan(ranks, whole, batch, optimizer, layers, microbatches, limit)
+        with model.trial(self.device):
+            self.plan = make_plan(ranks, whole, batch, optimizer, layers, microbatches, limit)
         if ranks.me == 0:
             print(self.plan, flush=True)
         # The input's elements that a microbatch may have, unless the number of them is fixed.

@@ -148,11 +148,12 @@ def save_model(
         if isinstance(model, LanguageModel) and not has_adapter:
             _write_language_model(ranks, model, own, staging)
             return
-        own = [w for w in own if not has_adapter or w.tensor.requires_grad or "lora_" in w.names[0]]
+        if isinstance(model, LanguageModel):
+            own = [each for each in own if model.adapter_may_hold(each)]
         (whole,) = _collect(ranks, {name: w.tensor for w in own for name in w.names}, math.inf)
         with together():
             if ranks.me == 0 and has_adapter:
-                model.module.save_pretrained(staging, state_dict=whole, save_embedding_layers=False)
+                model.module.save_pretrained(staging, state_dict=whole)
                 (staging / "README.md").unlink(missing_ok=True)  # the user may have written one
             elif ranks.me == 0:
                 _write(whole, staging / WEIGHTS)

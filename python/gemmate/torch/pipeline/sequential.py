@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -91,6 +91,11 @@ class Sequential(Model):
             raise InputError(
                 f"{type(module).__name__} has a forward of its own, which cannot be cut"
             )
+        if isinstance(loss, nn.Module) and any(each.requires_grad for each in loss.parameters()):
+            raise InputError(
+                "the loss has parameters, which a Pipeline would not train; move them into the "
+                "model's last layer, or call loss.requires_grad_(False)"
+            )
         super().__init__(module, list(module))
         self._loss = functional.cross_entropy if loss is None else loss
 
@@ -116,11 +121,14 @@ class Sequential(Model):
     def _loss_on(self, device: torch.device) -> Loss:
         return self._loss.to(device) if isinstance(self._loss, nn.Module) else self._loss
 
+    def trial(self, device: torch.device) -> AbstractContextManager[None]:
+        return restoring_state(self._loss_on(device))
+
     def counts(
         self, microbatches: list[Batch], outputs: list[torch.Tensor], device: torch.device
     ) -> list[float]:
         # Around all the calls, so that a loss whose value moves from call to call is refused.
-        with restoring_state(self._loss_on(device)):
+        with self.trial(device):
             return self._checked_counts(microbatches, outputs, device)
 
     def _checked_counts(

@@ -1,6 +1,7 @@
 """Tensors in several safetensors files, with an index as transformers has it."""
 
 import json
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,16 @@ class Shards:
         from safetensors import safe_open
 
         return safe_open(path, "pt")
+
+    def checksum_of_rows(self, checksum: int) -> int:
+        """Of each tensor's first and last row, since fine-tuning may have changed only a few."""
+        for path in self.paths:
+            with self._open(path) as file:
+                for name in file.keys():  # noqa: SIM118
+                    rows = file.get_tensor(name)  # a mapping, of which little is read
+                    ends = rows[:: max(len(rows) - 1, 1)] if rows.ndim > 1 else rows
+                    checksum = zlib.crc32(ends.reshape(-1).view(torch.uint8).numpy(), checksum)
+        return checksum
 
     def read(self, name: str) -> torch.Tensor:
         """It may be a mapping of the file."""

@@ -47,12 +47,7 @@ class Source:
 
     def fingerprint(self) -> int:
         """Tells a copy from another model, or another version of this one, without reading all."""
-        checksum = 0
-        for path in (self.folder / CONFIG, *self._shards.paths):
-            with path.open("rb") as file:
-                file.seek(max(path.stat().st_size - 2**16, 0))
-                checksum = zlib.crc32(file.read(), checksum)
-        return checksum
+        return self._shards.checksum_of_rows(zlib.crc32((self.folder / CONFIG).read_bytes()))
 
     def skeleton(self) -> Any:
         """The model with no parameters in memory. Buffers are real, since few are in the files."""
