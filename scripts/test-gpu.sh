@@ -13,8 +13,9 @@ logs=$(mktemp -d)
 trap 'rm -rf "$logs"' EXIT
 names=() jobs=()
 
+# With a limit, a program that hangs is named, and does not hide the results of the others.
 start() {
-  "${@:2}" &>"$logs/$1" &
+  timeout --verbose "${GEMMATE_TEST_SECONDS:-900}" "${@:2}" &>"$logs/$1" &
   names+=("$1") jobs+=($!)
 }
 

@@ -1,6 +1,9 @@
 """The back end and the Pipeline. The checks themselves are in the scripts that these tests run."""
 
+import os
 from pathlib import Path
+
+import pytest
 
 HERE = Path(__file__).parent
 # One job runs both, since loading the libraries takes longer than the checks.
@@ -11,6 +14,11 @@ if torch_backend.SIZE == 3:
     torch_backend.dist.destroy_process_group()  # the Pipeline then runs beside Gloo
 import torch_pipeline
 """
+
+
+@pytest.fixture(params=os.environ.get("GEMMATE_PIPELINE_PYTHONS", "").split(":"))
+def torch_python(request, torch_python):
+    return request.param or torch_python
 
 
 def test_stock_features_and_pipelines_give_one_process_s_gradients(
