@@ -15,7 +15,7 @@ names=() jobs=()
 
 # With a limit, a program that hangs is named, and does not hide the results of the others.
 start() {
-  timeout --verbose "${GEMMATE_TEST_SECONDS:-900}" "${@:2}" &>"$logs/$1" &
+  timeout --verbose --kill-after 5 "${GEMMATE_TEST_SECONDS:-900}" "${@:2}" &>"$logs/$1" &
   names+=("$1") jobs+=($!)
 }
 

@@ -205,6 +205,17 @@ def check_a_call_does_not_overtake_a_collective_on_its_tensor():
     same(tensor, total * (SIZE if ME == 1 else 1))
 
 
+def check_a_broadcast_s_root_may_send_its_tensor_meanwhile():
+    tensor = values(ME, 90, 100)
+    if ME == 1:
+        dist.recv(tensor, 0)
+    work = dist.broadcast(tensor, 0, async_op=True)
+    if ME == 0:
+        dist.send(tensor, 1)
+    work.wait()
+    same(tensor, values(0, 90, 100))
+
+
 def check_a_late_message_holds_up_no_other_future():
     if ME == 0:
         late = dist.irecv(values(9, 3), 1).get_future()

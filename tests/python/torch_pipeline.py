@@ -177,7 +177,7 @@ def check_training_saving_and_resuming():
     optimizer = adam(pipe.parameters(), 7.0)
     assert pipe.load_checkpoint([*earlier, f"checkpoint-{SIZE}"][0], optimizer) == {"step": 1}
     train(pipe, optimizer, whole, its_optimizer)
-    close(pipe.evaluate(**text(5, 7)), loss_of(whole, **text(5, 7)), 100 * ERROR)
+    close(pipe.evaluate(text(5, 7)), loss_of(whole, **text(5, 7)), 100 * ERROR)
     assert all(parameter.grad is None for parameter in pipe.parameters())
 
     before = {path.name: path.read_bytes() for path in Path().glob("trained/*")}
@@ -226,11 +226,17 @@ def check_lora_keeps_resized_embeddings():
         return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"]))
 
     base, folder = saved("llama")
-    pipe = Pipeline(folder, LAYERS, 2, example=text(2, 8), prepare=adapt)
+    for given in (folder, copy.deepcopy(base)):
+        pipe = Pipeline(given, LAYERS, 2, example=text(2, 8), prepare=adapt)
+        same_adapter(pipe, base)
+
+
+def same_adapter(pipe, base):
     held = {name: each.detach().cpu() for name, each in pipe.named_parameters()}
     held = {name: each for part in from_all(held) for name, each in part.items()}
     pipe.save_pretrained("resized")
     if ME == 0:
+        base = copy.deepcopy(base)
         base.resize_token_embeddings(WORDS + 2, mean_resizing=False)
         assert_close(dict(peft.PeftModel.from_pretrained(base, "resized").named_parameters()), held)
 
@@ -249,6 +255,12 @@ def check_wrapped_blocks_are_clipped_and_saved_under_their_plain_names():
     if ME == 0:
         assert_close(load_file("wrapped/model.safetensors"), whole.state_dict())
     assert refused("compiled model", lambda: Pipeline(folder, prepare=torch.compiler.disable))
+
+    def with_lora(model):
+        wrap(model)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+
+    assert refused("block.compile()", lambda: Pipeline(folder, prepare=with_lora))
 
 
 def check_packed_texts_stay_apart():
@@ -424,7 +436,8 @@ def check_stages_have_their_own_random_numbers_and_hold_what_was_planned():
     extra = {"schedule": torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5]).state_dict()}
     pipe.save_checkpoint("dropout", optimizer, extra)
     pipe.step(x, y)
-    assert pipe.load_checkpoint("dropout", optimizer) == extra
+    loaded = pipe.load_checkpoint("dropout", optimizer)
+    assert loaded == extra and list(loaded["schedule"]["milestones"].elements()) == [3, 5]
     pipe.step(x, y)
     assert masks[6:] == masks[4:6]
 
@@ -491,7 +504,7 @@ def check_bad_input():
     weights = Path(folder, "model.safetensors")
     tuned = load_file(weights)
     tuned["model.layers.0.self_attn.q_proj.weight"] += ME
-    save_file({**tuned, "z": torch.zeros(2**15, dtype=torch.float64)}, "changed")
+    save_file({**tuned, "z": torch.zeros(2**15, 1, dtype=torch.float64)}, "changed")
     Path("changed").replace(weights)
     assert refused("disagree on the model", lambda: Pipeline(folder))
     save_file({**load_file(weights), "model.norm.weight": torch.ones(3)}, "changed")

@@ -213,6 +213,7 @@ def check_a_late_request_to_stop():
 def check_lightning_between_epochs():
     """It is stopped after each step in turn. An epoch may end without a validation."""
     from lightning import LightningModule, Trainer
+    from lightning.pytorch.callbacks import LambdaCallback
 
     from gemmate.torch.lightning import BalancedStrategy
 
@@ -237,6 +238,9 @@ def check_lightning_between_epochs():
 
         def on_train_end(self):
             os.kill(os.getpid(), signal.SIGUSR2)  # too late to save, so the script must go on
+
+        def configure_callbacks(self):
+            return LambdaCallback(on_fit_end=lambda *_: self.on_train_end())
 
         def configure_optimizers(self):
             optimizer = torch.optim.SGD(self.parameters(), 0.02, momentum=0.9)

@@ -135,7 +135,8 @@ class Group(versions.ProcessGroup):
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
         work, root = Work(tensors), self._ranks[opts.rootRank]
         for tensor in tensors:
-            self._start(work, "broadcast", _bytes(_output(tensor, work)), root=root)
+            flat = (_input if opts.rootRank == self.rank() else _output)(tensor, work)
+            self._start(work, "broadcast", _bytes(flat), root=root)
         return work
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any = None) -> Work:
@@ -168,7 +169,7 @@ class Group(versions.ProcessGroup):
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
         work = Work(outputs)
         for output, parts in zip(outputs, inputs, strict=True):
-            joined = torch.cat([_input(part, work) for part in parts])
+            joined = torch.stack([_input(part, work) for part in parts]).view(-1)
             self._reduce(work, "reduce_scatter", opts, joined, _output(output, work))
         return work
 

@@ -111,9 +111,6 @@ class Checkpoints:
     def __exit__(self, error: type[BaseException] | None, *_: Any) -> None:
         if not self._folder:
             return
-        for number in (signal.SIGUSR1, signal.SIGUSR2) if self._on_sigterm is not None else ():
-            if signal.getsignal(number) == signal.SIG_DFL:  # Lightning has put that back
-                signal.signal(number, self._on_signal)
         try:
             if error is None:
                 if self.steps > self._met[0]:
@@ -187,12 +184,15 @@ class Checkpoints:
             # Or dropout would draw the masks of the first steps again.
             torch.manual_seed(random.Random(f"{torch.initial_seed()} {saved.step}").getrandbits(63))
             _say(f"resuming after step {saved.step:,}")
-        if threading.current_thread() is threading.main_thread():
-            self._on_sigterm = signal.getsignal(signal.SIGTERM)
-            for number in _REQUESTS:
-                signal.signal(number, self._on_signal)
+        self._on_sigterm = signal.getsignal(signal.SIGTERM)
+        self._catch(*_REQUESTS)
         self._note("resumed")
         self._met, self._next_meeting = (self.steps, time.monotonic()), self.steps + 1
+
+    def _catch(self, *numbers: signal.Signals) -> None:
+        if self._folder and threading.current_thread() is threading.main_thread():
+            for number in numbers:
+                signal.signal(number, self._on_signal)
 
     def _on_signal(self, number: int, _: Any) -> None:
         self._had_sigterm |= number == signal.SIGTERM

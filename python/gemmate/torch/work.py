@@ -49,7 +49,14 @@ def _memory_of(tensor: torch.Tensor) -> range:
     return range(tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size())
 
 
-_unfinished_collectives: set["Work"] = set()
+class _Unfinished(threading.local):
+    """Each thread has its own, since another might finish a call that is still being started."""
+
+    def __init__(self) -> None:
+        self.collectives: set[Work] = set()
+
+
+_unfinished = _Unfinished()
 
 
 class Work(dist.Work):
@@ -60,6 +67,7 @@ class Work(dist.Work):
         self.requests: list[Request] = []
         self.is_collective = is_collective
         self._uses: list[tuple[range, bool]] = []
+        self._unfinished = _unfinished.collectives
         self._results = results
         self._copies: list[tuple[torch.Tensor, torch.Tensor, torch.Stream | None]] = []
         self._lock = threading.Lock()
@@ -67,7 +75,7 @@ class Work(dist.Work):
     def use(self, tensor: torch.Tensor, writes: bool) -> None:
         """Waits for earlier collectives on this memory, lest a copy or a message overtake them."""
         ours = _memory_of(tensor)
-        for work in _unfinished_collectives - {self}:
+        for work in self._unfinished - {self}:
             if any(
                 (writes or wrote) and ours.start < theirs.stop and theirs.start < ours.stop
                 for theirs, wrote in work._uses
@@ -81,7 +89,7 @@ class Work(dist.Work):
     def add(self, request: Request) -> None:
         self.requests.append(request)
         if self.is_collective:
-            _unfinished_collectives.add(self)
+            self._unfinished.add(self)
 
     def copy_afterwards(self, target: torch.Tensor, source: torch.Tensor) -> None:
         stream = torch.cuda.current_stream(target.device) if target.is_cuda else None
@@ -92,7 +100,7 @@ class Work(dist.Work):
             return self._finish(timeout)
         finally:
             if all(request.done() for request in self.requests):
-                _unfinished_collectives.discard(self)
+                self._unfinished.discard(self)
 
     def _finish(self, timeout: timedelta | None) -> bool:
         for request in self.requests:

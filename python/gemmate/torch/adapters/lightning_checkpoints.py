@@ -1,5 +1,6 @@
 """Checkpoints for Lightning's `fit`. BalancedStrategy mixes this with Lightning's Callback."""
 
+import signal
 import warnings
 from contextlib import ExitStack
 from typing import Any
@@ -44,6 +45,8 @@ class FitCheckpoints:
         self._stack = ExitStack()
         self._saved = checkpoints._open()
         self._stack.push(checkpoints)
+        # At its end, Lightning puts back the handlers that it finds at its start.
+        checkpoints._catch(signal.SIGUSR1, signal.SIGUSR2)
         others = [each for each in trainer.callbacks if not isinstance(each, FitCheckpoints)]
         trainer.callbacks = [*others, self]
         if self._saved:

@@ -1,6 +1,7 @@
 """Checkpoints, which hold weights and the optimizer's state by name, and so suit any split."""
 
 import json
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from gemmate.torch.pipeline.shards import Shards
 
 _INDEX = "checkpoint.json"
 _VERSION = 1
-_ITEMS = "gemmate.items"
+_TABLES = {"gemmate.dict": dict, "gemmate.Counter": Counter}
 _NOT_SETTINGS = ("params", "param_names")
 _OF_THE_DEVICE = ("fused", "foreach", "capturable")  # these stay as each rank has them
 
@@ -34,13 +35,17 @@ def _with_items(value: Any) -> Any:
         return [_with_items(each) for each in value]
     if not isinstance(value, dict):
         return value
-    if all(isinstance(key, str) for key in value):
+    is_counter = isinstance(value, Counter)
+    if not is_counter and all(isinstance(key, str) for key in value):
         return {key: _with_items(each) for key, each in value.items()}
-    return {_ITEMS: _with_items(list(value.items()))}
+    return {"gemmate.Counter" if is_counter else "gemmate.dict": _with_items(list(value.items()))}
 
 
 def _from_items(table: dict[str, Any]) -> dict[Any, Any]:
-    return dict(table.get(_ITEMS, table))
+    for tag, kind in _TABLES.items():
+        if tag in table:
+            return kind(dict(table[tag]))
+    return table
 
 
 def _names(weights: list[Weight]) -> dict[torch.Tensor, str]:
@@ -121,7 +126,10 @@ def load(
     names = _names(held)
     with together():
         if metadata["optimizer"] != type(optimizer).__name__:
-            raise InputError(f"the checkpoint's optimizer is of the class {metadata['optimizer']}")
+            raise InputError(
+                f"the checkpoint's optimizer is of the class {metadata['optimizer']}, "
+                f"not {type(optimizer).__name__}"
+            )
         groups = [_settings(group, names, metadata) for group in optimizer.param_groups]
     holders = [set(each) for each in links.gather(list(names.values()))]
     tensors = {name: tensor for tensor, name in names.items()}

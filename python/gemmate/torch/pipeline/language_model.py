@@ -70,11 +70,18 @@ def _running_instead(forwards: dict[nn.Module, Any]) -> Iterator[None]:
 
 
 class LanguageModel(Model):
-    def __init__(self, module: nn.Module) -> None:
+    """words: the size of its vocabulary before `prepare`, if that has run."""
+
+    def __init__(self, module: nn.Module, words: int | None = None) -> None:
         self.has_adapter = hasattr(module, "peft_config") and hasattr(module, "get_base_model")
         self.base = module.get_base_model() if self.has_adapter else module
         if hasattr(module, "peft_config") and not self.has_adapter:
             raise InputError("add the adapter with peft.get_peft_model")
+        if self.has_adapter and any(hasattr(each, "_orig_mod") for each in module.modules()):
+            raise InputError(
+                "peft cannot save the adapter of a block that torch.compile has wrapped; "
+                "call block.compile() instead"
+            )
         family = family_of(self.base.config.model_type)
         try:
             self._embeddings = [self.base.get_submodule(path) for path in family.embeddings]
@@ -88,6 +95,7 @@ class LanguageModel(Model):
         super().__init__(module, layers)
         table = self.base.get_input_embeddings().weight
         self._dtype, (self._words, self._width) = table.dtype, table.shape
+        self.was_resized = words not in (None, self._words)
 
     def adapter_may_hold(self, weight: Weight) -> bool:
         """peft also saves embeddings that were resized, or that have an adapter."""
@@ -110,7 +118,10 @@ class LanguageModel(Model):
                 raise InputError(f"{name} must be a tensor of the batch's rows by its tokens")
         for name, ids in (("input_ids", input_ids), ("labels", labels[labels != _IGNORED])):
             if ids.is_floating_point() or ((ids < 0) | (ids >= self._words)).any():
-                raise InputError(f"{name} must hold whole numbers from 0 to {self._words - 1}")
+                raise InputError(
+                    f"{name} must hold whole numbers from 0 to {self._words - 1}; if the tokenizer "
+                    "has new tokens, resize the model's embeddings"
+                )
         return batch
 
     def default_example(self, rows: int) -> Batch:

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -132,6 +132,8 @@ class Model(ABC):
         return nullcontext()
 
     def batch(self, *args: Any, **named: Any) -> Batch:
+        if len(args) == 1 and isinstance(args[0], Mapping):
+            args, named = (), {**args[0], **named}
         try:
             batch = self.name_batch(*args, **named)
         except TypeError as error:

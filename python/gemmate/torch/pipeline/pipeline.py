@@ -37,6 +37,7 @@ _LEAST_BATCH_NORM_ROWS = 8
 
 
 def _model_of(module: Any, prepare: Prepare | None, loss: Loss | None) -> Model:
+    words = getattr(getattr(module, "config", None), "vocab_size", None)
     if prepare is not None and isinstance(prepared := prepare(module), nn.Module):
         module = prepared
     if hasattr(module, "_orig_mod"):
@@ -50,7 +51,7 @@ def _model_of(module: Any, prepare: Prepare | None, loss: Loss | None) -> Model:
         )
     if loss is not None:
         raise InputError("a language model has its own loss; leave loss= out")
-    return LanguageModel(module)
+    return LanguageModel(module, words)
 
 
 def _model_of_skeleton(skeleton: Any, prepare: Prepare | None, loss: Loss | None) -> Model:
@@ -130,11 +131,7 @@ class Pipeline:
             if example is None:
                 batch = model.default_example(_DEFAULT_ROWS + -_DEFAULT_ROWS % (microbatches or 1))
             else:
-                batch = (
-                    model.batch(**example)
-                    if isinstance(example, Mapping)
-                    else model.batch(*example)
-                )
+                batch = model.batch(*([example] if isinstance(example, Mapping) else example))
             shapes = [
                 (w.names, w.tensor.shape, w.tensor.dtype, w.tensor.requires_grad)
                 for w in model.weights

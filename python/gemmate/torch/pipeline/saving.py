@@ -152,8 +152,10 @@ def save_model(
             own = [each for each in own if model.adapter_may_hold(each)]
         (whole,) = _collect(ranks, {name: w.tensor for w in own for name in w.names}, math.inf)
         with together():
-            if ranks.me == 0 and has_adapter:
-                model.module.save_pretrained(staging, state_dict=whole)
+            if ranks.me == 0 and isinstance(model, LanguageModel):
+                model.module.save_pretrained(
+                    staging, state_dict=whole, save_embedding_layers=model.was_resized or "auto"
+                )
                 (staging / "README.md").unlink(missing_ok=True)  # the user may have written one
             elif ranks.me == 0:
                 _write(whole, staging / WEIGHTS)

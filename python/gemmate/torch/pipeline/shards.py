@@ -56,7 +56,8 @@ class Shards:
                 for name in file.keys():  # noqa: SIM118
                     rows = file.get_tensor(name)  # a mapping, of which little is read
                     ends = rows[:: max(len(rows) - 1, 1)] if rows.ndim > 1 else rows
-                    checksum = zlib.crc32(ends.reshape(-1).view(torch.uint8).numpy(), checksum)
+                    ends = ends.clone(memory_format=torch.contiguous_format)
+                    checksum = zlib.crc32(ends.view(-1).view(torch.uint8).numpy(), checksum)
         return checksum
 
     def read(self, name: str) -> torch.Tensor:
