@@ -28,6 +28,8 @@ class KernelPlan : public Interface {
   /// Tiles, splits and repacking, for people.
   virtual std::string describe() const { return kernel(); }
   virtual std::int64_t workspace_bytes() const { return 0; }
+  /// How many times as fast as SGEMM or DGEMM on this device the plan is predicted to be.
+  virtual double gain_over_native() const { return 1; }
   /// `workspace` is aligned to 256 bytes and holds anything; plans on one stream may share it.
   virtual void enqueue(Stream& stream, std::byte* workspace) const = 0;
 };
