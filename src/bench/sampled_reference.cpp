@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <utility>
 
 #include "core/host.h"
 #include "core/numbers.h"
@@ -42,27 +41,22 @@ SampledReference::SampledReference(Device& device, Stream& stream, const GemmOp&
   const std::vector<double> b = download(op_.b);
   const std::int64_t depth = op_.a.cols;
   const std::int64_t cols = op_.c.cols;
-  // Short runs keep the reference's own rounding well under that of an f64 kernel.
-  constexpr std::int64_t run = 64;
-  const auto sum_row = [&](std::int64_t row) {
-    std::vector<double> sums(cols);
-    for (std::int64_t first = 0; first < depth; first += run) {
-      for (std::int64_t k = first; k < std::min(first + run, depth); ++k) {
-        for (std::int64_t col = 0; col < cols; ++col) {
-          const double term = a[row * depth + k] * b[k * cols + col];
-          sums[col] += term;
-          magnitudes_[row * cols + col] += std::abs(term);
-        }
-      }
+  const auto sum_row = [&]<class Sum>(std::int64_t row, Sum) {
+    std::vector<Sum> sums(cols);
+    for (std::int64_t k = 0; k < depth; ++k) {
       for (std::int64_t col = 0; col < cols; ++col) {
-        exact_[row * cols + col] += std::exchange(sums[col], 0);
+        sums[col] += Sum{a[row * depth + k]} * b[k * cols + col];
+        magnitudes_[row * cols + col] += std::abs(a[row * depth + k] * b[k * cols + col]);
       }
     }
+    std::ranges::copy(sums, exact_.begin() + row * cols);
   };
   const int threads = op_.c.rows * cols * depth > 1 << 24 ? default_thread_count() : 1;
   cpu::run_team(threads, [&](const cpu::Team& team) {
     const cpu::Range rows = team.share(op_.c.rows);
-    for (std::int64_t row = rows.first; row < rows.end(); ++row) sum_row(row);
+    for (std::int64_t row = rows.first; row < rows.end(); ++row) {
+ op.precision == Precision::f64 ? sum_row(row, 0.0L) : sum_row(row, 0.0);
+}
   });
 }
 
@@ -81,7 +75,7 @@ ProductErrors SampledReference::errors() const {
   double squares = 0;
   double largest = 0;
   for (std::size_t i = 0; i < c.size(); ++i) {
-    const double error = c[i] == exact_[i] ? 0 : std::abs(c[i] - exact_[i]) / magnitudes_[i];
+    const double error = c[i] == exact_[i] ? 0 : static_cast<double>(std::abs(c[i] - exact_[i]) / magnitudes_[i]);
     squares += error * error;
     largest = std::max(largest, error);
   }

@@ -6,13 +6,13 @@
 
 namespace gemmate {
 
-/// Of e = |C - C in float64| / (|A||B|). Both are NaN if any element is.
+/// Of e = |C - the reference| / (|A||B|). Both are NaN if any element is.
 struct ProductErrors {
   double rms = 0;
   double largest = 0;
 };
 
-/// A B in float64, for an even grid of up to `side` x `side` elements that includes the last.
+/// A B in a wider type, for an even grid of up to `side` x `side` elements that includes the last.
 class SampledReference {
  public:
   SampledReference(Device& device, Stream& stream, const GemmOp& op, std::int64_t side);
@@ -29,7 +29,7 @@ class SampledReference {
   Device& device_;
   Stream& stream_;
   GemmOp op_;
-  std::vector<double> exact_;
+  std::vector<long double> exact_;
   std::vector<double> magnitudes_;
 };
 

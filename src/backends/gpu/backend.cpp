@@ -56,7 +56,8 @@ class GpuDevice final : public Device {
       : info_(info_of(index, properties)),
         gpu_{.index = index,
              .multiprocessors = properties.multiProcessorCount,
-             .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin)} {
+             .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
+             .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem)} {
     const DeviceScope scope(gpu_);
     hold_shared_memory(gpu_, properties);
     find_features(gpu_, properties);

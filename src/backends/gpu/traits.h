@@ -1,6 +1,16 @@
 #pragma once
 
+#include <cstdint>
+
 namespace gemmate::gpu {
+
+/// Multiply-adds a cycle on one multiprocessor, as measured on an NVIDIA GPU with matrix cores.
+struct CoreRates {
+  double f64 = 0;
+  double f32 = 0;  ///< on the plain cores; the others are those of mma.sync
+  double f16 = 0;  ///< with sums in f32
+  double int8 = 0;
+};
 
 /// What planning needs to know of one GPU, and of the code that was built for it.
 struct GpuTraits {
@@ -13,6 +23,8 @@ struct GpuTraits {
   bool matrix_cores = false;
   bool fast_f64 = false;  ///< the matrix cores do f64 about as fast as the plain cores do f32
   bool hopper = false;
+  std::int64_t memory_bytes = 0;
+  CoreRates rates;
 };
 
 }  // namespace gemmate::gpu

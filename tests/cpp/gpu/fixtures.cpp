@@ -2,9 +2,12 @@
 
 #include <algorithm>
 
+#include "core/host.h"
 #include "core/numbers.h"
+#include "core/team.h"
 #include "device/planning.h"
 #include "device/registry.h"
+#include "support/errors.h"
 #include "support/gpus.h"
 
 namespace gemmate::test {
@@ -42,26 +45,33 @@ MatrixView OnGpu::matrix(DType type, std::int64_t rows, std::int64_t cols, bool 
 }
 
 void OnGpu::fill(MatrixView matrix, const Values& values) {
-  std::vector<float> host(matrix.rows * matrix.cols);
-  for (std::int64_t row = 0; row < matrix.rows; ++row) {
-    for (std::int64_t col = 0; col < matrix.cols; ++col) {
-      host[row * matrix.cols + col] = values(row, col);
+  std::vector<double> host(matrix.rows * matrix.cols);
+  cpu::run_team(default_thread_count(), [&](const cpu::Team& team) {
+    const cpu::Range rows = team.share(matrix.rows);
+    for (std::int64_t row = rows.first; row < rows.end(); ++row) {
+      for (std::int64_t col = 0; col < matrix.cols; ++col) {
+        host[row * matrix.cols + col] = values(row, col);
+      }
     }
-  }
-  const Buffer dense = device_->allocate(std::ssize(host) * 4);
-  stream_->copy(dense.get(), host.data(), std::ssize(host) * 4);
-  stream_->run(ConvertOp{{dense.get(), DType::f32, matrix.rows, matrix.cols, matrix.cols}, matrix});
+  });
+  const Buffer dense = device_->allocate(std::ssize(host) * 8);
+  stream_->copy(dense.get(), host.data(), std::ssize(host) * 8);
+  stream_->run(ConvertOp{{dense.get(), DType::f64, matrix.rows, matrix.cols, matrix.cols}, matrix});
   stream_->synchronize();
 }
 
-std::vector<float> OnGpu::read(ConstMatrixView matrix) {
-  std::vector<float> host(matrix.rows * matrix.cols);
-  const Buffer dense = device_->allocate(std::ssize(host) * 4);
-  stream_->run(ConvertOp{matrix, {dense.get(), DType::f32, matrix.rows, matrix.cols, matrix.cols}});
-  stream_->copy(host.data(), dense.get(), std::ssize(host) * 4);
+template <class Real>
+std::vector<Real> OnGpu::read(ConstMatrixView matrix) {
+  std::vector<Real> host(matrix.rows * matrix.cols);
+  const std::int64_t bytes = std::ssize(host) * size_of(dtype_of<Real>());
+  const Buffer dense = device_->allocate(bytes);
+  stream_->run(ConvertOp{matrix, {dense.get(), dtype_of<Real>(), matrix.rows, matrix.cols, matrix.cols}});
+  stream_->copy(host.data(), dense.get(), bytes);
   stream_->synchronize();
   return host;
 }
+template std::vector<float> OnGpu::read(ConstMatrixView);
+template std::vector<double> OnGpu::read(ConstMatrixView);
 
 std::string OnGpu::multiply(const GemmOp& op, const std::string& kernel) {
   const std::unique_ptr<KernelPlan> plan = plan_gemm(*device_, op, kernel);
@@ -76,6 +86,15 @@ std::string OnGpu::multiply(const GemmOp& op, const std::string& kernel) {
   plan->enqueue(*stream_, workspace_.get());
   stream_->synchronize();
   return plan->describe();
+}
+
+bool OnGpu::falls_back(const GemmOp& op, const std::string& kernel) {
+  const std::string plan = multiply(op, kernel);
+  EXPECT_TRUE(contains(plan, "or else")) << plan;
+  const std::vector<double> chosen = read<double>(op.c);
+  multiply(op, contains(plan, "or else mma") ? "mma" : "register_tiled");
+  return std::ranges::equal(chosen, read<double>(op.c),
+                            [](double x, double y) { return x == y || (x != x && y != y); });
 }
 
 }  // namespace gemmate::test

@@ -22,6 +22,7 @@ class ChosenPlan final : public KernelPlan {
   std::string kernel() const override { return choice_.kernel; }
   std::string describe() const override { return kernel() + (notes_.empty() ? "" : ": ") + notes_; }
   std::int64_t workspace_bytes() const override { return workspace_bytes_; }
+  double gain_over_native() const override { return choice_.gain; }
 
   void enqueue(Stream& stream, std::byte* workspace) const override {
     Launcher launcher(gpu_, handle_of(stream), workspace);

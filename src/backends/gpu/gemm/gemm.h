@@ -52,6 +52,7 @@ struct KernelChoice {
   std::string kernel;
   double cycles = 0;  ///< estimated, repacking included
   std::function<void(Launcher&, Guard)> run;
+  double gain = 1;  ///< see KernelPlan::gain_over_native
 };
 using KernelChooser = std::function<KernelChoice(const GpuTraits&, const GemmOp&)>;
 

@@ -36,7 +36,29 @@ int whole_splits(std::int64_t steps, int splits) {
   return static_cast<int>(ceil_div(steps, ceil_div(steps, splits)));
 }
 
-double estimate(const GpuTraits& gpu, ProductSize size, const Tiling& tiling, const Rates& rates) {
+Tiling forced_tiling(const char* text, ProductSize size, std::span<const TileShape> shapes,
+                     const Rates& rates) {
+  std::istringstream fields(text);
+  Tiling tiling;
+  char comma = 0;
+  fields >> tiling.shape >> comma >> tiling.cluster_rows >> comma >> tiling.cluster_cols >> comma >>
+      tiling.splits;
+  const auto valid_side = [](int side) { return side == 1 || side == 2; };
+  if (!fields || tiling.shape < 0 || tiling.splits < 1 || tiling.splits > most_splits ||
+      !valid_side(tiling.cluster_rows) || !valid_side(tiling.cluster_cols)) {
+    throw InputError(concat("GEMMATE_GPU_TILING is '", text,
+                            "'; use shape,cluster_rows,cluster_cols,splits, such as 0,2,1,1"));
+  }
+  if (!rates.clusters) tiling.cluster_rows = tiling.cluster_cols = 1;
+  tiling.shape = std::min(tiling.shape, static_cast<int>(shapes.size()) - 1);
+  tiling.tile = shapes[tiling.shape];
+  tiling.splits = whole_splits(ceil_div(size.k, tiling.tile.depth), tiling.splits);
+  return tiling;
+}
+
+}  // namespace
+
+double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling, const Rates& rates) {
   const TileShape& tile = tiling.tile;
   const std::int64_t blocks = round_up(ceil_div(size.m, tile.rows), tiling.cluster_rows) *
                               round_up(ceil_div(size.n, tile.cols), tiling.cluster_cols) *
@@ -78,28 +100,6 @@ double estimate(const GpuTraits& gpu, ProductSize size, const Tiling& tiling, co
   return cycles;
 }
 
-Tiling forced_tiling(const char* text, ProductSize size, std::span<const TileShape> shapes,
-                     const Rates& rates) {
-  std::istringstream fields(text);
-  Tiling tiling;
-  char comma = 0;
-  fields >> tiling.shape >> comma >> tiling.cluster_rows >> comma >> tiling.cluster_cols >> comma >>
-      tiling.splits;
-  const auto valid_side = [](int side) { return side == 1 || side == 2; };
-  if (!fields || tiling.shape < 0 || tiling.splits < 1 || tiling.splits > most_splits ||
-      !valid_side(tiling.cluster_rows) || !valid_side(tiling.cluster_cols)) {
-    throw InputError(concat("GEMMATE_GPU_TILING is '", text,
-                            "'; use shape,cluster_rows,cluster_cols,splits, such as 0,2,1,1"));
-  }
-  if (!rates.clusters) tiling.cluster_rows = tiling.cluster_cols = 1;
-  tiling.shape = std::min(tiling.shape, static_cast<int>(shapes.size()) - 1);
-  tiling.tile = shapes[tiling.shape];
-  tiling.splits = whole_splits(ceil_div(size.k, tiling.tile.depth), tiling.splits);
-  return tiling;
-}
-
-}  // namespace
-
 std::string Tiling::describe() const {
   return concat(tile.rows, "x", tile.cols, " tiles",
                 cluster() > 1 ? concat(" in ", cluster_rows, "x", cluster_cols, " clusters") : "",
@@ -123,7 +123,7 @@ Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const Til
                      const Rates& rates) {
   if (const char* text = std::getenv("GEMMATE_GPU_TILING")) {
     Tiling tiling = forced_tiling(text, size, shapes, rates);
-    tiling.cycles = estimate(gpu, size, tiling, rates);
+    tiling.cycles = tiling_cycles(gpu, size, tiling, rates);
     return tiling;
   }
 
@@ -140,7 +140,7 @@ Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const Til
       for (int splits = 1; splits <= limit; ++splits) {
         if (whole_splits(steps, splits) != splits) continue;
         Tiling tiling{shape, tile, rows, cols, splits};
-        tiling.cycles = estimate(gpu, size, tiling, rates);
+        tiling.cycles = tiling_cycles(gpu, size, tiling, rates);
         if (tiling.cycles < best.cycles) best = tiling;
       }
     }

@@ -46,7 +46,10 @@ struct Tiling {
   std::string describe() const;
 };
 
-/// The cheapest tiling under a model of waves, arithmetic and traffic, for m, n and k above 0.
+/// The time under a model of waves, arithmetic and traffic, for m, n and k above 0.
+double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling, const Rates& rates);
+
+/// The cheapest tiling under that model.
 /// GEMMATE_GPU_TILING=shape,cluster_rows,cluster_cols,splits overrides it, as far as that can run.
 Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const TileShape> shapes,
                      const Rates& rates);

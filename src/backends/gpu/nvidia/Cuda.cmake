@@ -94,6 +94,9 @@ if(mma_code OR mma_ptx)
   set(has_mma 1)
   gemmate_add_kernels(FILES nvidia/gemm/mma_f64.cu nvidia/gemm/mma.cu nvidia/gemm/thin_gemm.cu
                             nvidia/fusions/persistent/kernel.cu nvidia/fusions/small_images.cu
+                            nvidia/gemm/split/mma_parts.cu nvidia/gemm/split/split_bf16.cu
+                            nvidia/gemm/split/split_f16.cu nvidia/gemm/ozaki/mma_bytes.cu
+                            nvidia/gemm/ozaki/ozaki.cu
                       FOR ${mma_code} PTX ${mma_ptx})
   # It serves only a rank that works alone, so its optimizer need not round as other devices' do.
   set_property(SOURCE nvidia/fusions/persistent/kernel.cu APPEND
@@ -105,7 +108,7 @@ if(90 IN_LIST machine_code)
   gemmate_add_kernels(
     FILES nvidia/fusions/fused_optimizer.cu nvidia/fusions/fused_loss.cu nvidia/gemm/hopper.cu
           nvidia/gemm/hopper_launch.cu nvidia/gemm/hopper_patches.cu nvidia/gemm/hopper_split.cu
-          nvidia/gemm/split/split_bf16.cu nvidia/gemm/split/split_f16.cu
+          nvidia/gemm/ozaki/hopper_bytes.cu
     FOR 90)
 endif()
 

@@ -5,6 +5,8 @@
 
 #include "backends/gpu/fusions/fused_ops.h"
 #include "backends/gpu/nvidia/features.h"
+#include "backends/gpu/nvidia/gemm/ozaki/ozaki.h"
+#include "backends/gpu/nvidia/gemm/split/split.h"
 #include "backends/gpu/nvidia/kernels.h"
 #include "backends/whole_step.h"
 #include "gemmate/error.h"
@@ -26,15 +28,14 @@ std::optional<bool> switch_of(const char* name) {
   return text == "on";
 }
 
-/// Cards of one architecture differ: a multiprocessor of an H100 does 128 multiply-adds of f64 a
-/// cycle, and an H20's about 3. No card is near the limit, so each run decides alike.
 template <bool built = has_mma>
-bool has_fast_f64(const GpuTraits& gpu) {
-  const std::optional<bool> setting = switch_of("GEMMATE_GPU_FAST_F64");
+CoreRates measure_rates(const GpuTraits& gpu) {
   if constexpr (built) {
-    if (gpu.matrix_cores) return setting ? *setting : measure_f64_products_per_cycle(gpu) > 16;
+    if (gpu.matrix_cores) {
+      return {measure_f64_rate(gpu), measure_f32_rate(gpu), measure_f16_rate(gpu), measure_int8_rate(gpu)};
+    }
   }
-  return false;
+  return {};
 }
 
 bool sums_in_f64(const GemmOp& op) {
@@ -49,7 +50,8 @@ KernelChoice any_mma(const GpuTraits& gpu, const GemmOp& op) {
   throw RunError("this build has no mma kernels");
 }
 
-KernelChoice choose_unsplit_f32(const GpuTraits& gpu, const GemmOp& op) {
+/// In f64 or f32, with no parts or residues.
+KernelChoice choose_unsplit(const GpuTraits& gpu, const GemmOp& op) {
   return gpu.fast_f64 ? any_mma(gpu, op) : choose_register_tiled(gpu, op);
 }
 
@@ -57,7 +59,7 @@ KernelChoice choose_unsplit_f32(const GpuTraits& gpu, const GemmOp& op) {
 /// cuts k short to fill the chip.
 bool split_is_accurate(const GemmOp& op) {
   const auto [m, n, k] = size_of_product(op);
-  return k >= 512 && m * n >= 1 << 19;
+  return (k >= 512 && m * n >= 1 << 19) || (k >= 256 && m * n >= 1 << 22);
 }
 
 /// The bf16 parts take half as much memory again as the operands, which callers do not budget for.
@@ -66,16 +68,55 @@ bool bf16_parts_are_small(const GemmOp& op) {
   return (m + n) * k <= 1 << 28;
 }
 
+template <bool built = has_mma>
+KernelChoice any_split(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan) {
+  KernelChoice unsplit = choose_unsplit(gpu, op);
+  if constexpr (built) {
+    if (!split_is_accurate(op)) return unsplit;
+    return choose_split_f16(
+        gpu, op, plan, bf16_parts_are_small(op) ? choose_split_bf16(gpu, op, plan, unsplit) : unsplit);
+  }
+  return unsplit;
+}
+
+template <bool built = has_mma>
+KernelChoice any_mma_split(const GpuTraits& gpu, const GemmOp& op) {
+  if constexpr (built) return any_split(gpu, op, plan_mma_parts);
+  throw RunError("this build has no mma kernels");
+}
+
 template <bool built = has_hopper>
 KernelChoice any_hopper(const GpuTraits& gpu, const GemmOp& op) {
   if constexpr (built) {
-    if (op.precision != Precision::f32) return choose_hopper(gpu, op);
-    KernelChoice unsplit = choose_unsplit_f32(gpu, op);
-    if (!split_is_accurate(op)) return unsplit;
-    return choose_split_f16(
-        gpu, op, bf16_parts_are_small(op) ? choose_split_bf16(gpu, op, unsplit) : unsplit);
+    return op.precision == Precision::f32 ? any_split(gpu, op, plan_hopper_parts) : choose_hopper(gpu, op);
   }
   throw RunError("this build has no Hopper kernels");
+}
+
+template <bool built = has_mma, bool built_for_hopper = has_hopper>
+KernelChoice any_ozaki(const GpuTraits& gpu, const GemmOp& op) {
+  if constexpr (built_for_hopper) {
+    if (gpu.hopper) return ozaki::choose(gpu, op, ozaki::plan_hopper_bytes, choose_unsplit(gpu, op));
+  }
+  if constexpr (built) return ozaki::choose(gpu, op, ozaki::plan_mma_bytes, choose_unsplit(gpu, op));
+  throw RunError("this build has no mma kernels");
+}
+
+/// For f64 and f32: the native arithmetic, or its emulation on narrower tensor cores.
+KernelChoice choose_native_or_emulated(const GpuTraits& gpu, const GemmOp& op) {
+  const bool f64 = op.precision == Precision::f64;
+  KernelChoice native = f64 || gpu.hopper ? choose_unsplit(gpu, op) : choose_register_tiled(gpu, op);
+  if (!gpu.matrix_cores) return native;
+  KernelChoice emulated = f64 ? any_ozaki(gpu, op) : gpu.hopper ? any_hopper(gpu, op) : any_mma_split(gpu, op);
+  if (emulated.kernel == choose_unsplit(gpu, op).kernel) return native;
+
+  // The model has an H100's rates, so another card's own may be the limit.
+  const auto [m, n, k] = size_of_product(op);
+  const double arithmetic = static_cast<double>(m * n) * static_cast<double>(k) /
+                            ((f64 ? gpu.rates.f64 : gpu.rates.f32) * gpu.multiprocessors);
+  emulated.gain = std::max(native.cycles, arithmetic) / emulated.cycles;
+  // It has an H100's memory too, so elsewhere a small gain may be none.
+  return emulated.gain > (gpu.hopper && !f64 ? 1 : 1.15) ? emulated : native;
 }
 
 /// A weight gradient's operands are sparse and range widely, so the f16 split would be in vain.
@@ -86,7 +127,7 @@ std::optional<KernelChoice> fused_optimizer_in_f32(const GpuTraits& gpu,
     if (op.gradient.epilogue.alpha == 0 || !split_is_accurate(op.gradient) ||
         !bf16_parts_are_small(op.gradient))
       return std::nullopt;
-    KernelChoice choice = choose_split_bf16(gpu, op.gradient, choose_unsplit_f32(gpu, op.gradient));
+    KernelChoice choice = choose_split_bf16(gpu, op.gradient, plan_hopper_parts, choose_unsplit(gpu, op.gradient));
     choice.run = [multiply = choice.run, update = op.update](Launcher& launcher, Guard guard) {
       multiply(launcher, guard);
       launch(launcher, update);
@@ -103,12 +144,18 @@ void find_features(GpuTraits& gpu, const DeviceProperties& properties) {
   check(cudaFuncGetAttributes(&code, sample_kernel()), "load a kernel");
   choose_features(gpu, {properties.major * 10 + properties.minor, code.ptxVersion, has_mma,
                         has_hopper, switch_of("GEMMATE_GPU_HOPPER").value_or(true)});
-  gpu.fast_f64 = has_fast_f64(gpu);
+  gpu.rates = measure_rates(gpu);
+  // A multiprocessor of an H100 has 128, and an H20's about 3.
+  gpu.fast_f64 = switch_of("GEMMATE_GPU_FAST_F64").value_or(gpu.rates.f64 > 16) && gpu.matrix_cores;
 }
 
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {
   std::vector<GemmKernel> kernels;
-  if (gpu.matrix_cores) kernels.push_back(table_entry(gpu, "mma", any_mma<>));
+  if (gpu.matrix_cores) {
+    kernels.push_back(table_entry(gpu, "mma_split", any_mma_split<>, {Precision::f32}));
+    kernels.push_back(table_entry(gpu, "mma", any_mma<>));
+    kernels.push_back(table_entry(gpu, "ozaki", any_ozaki<>, {Precision::f64}));
+  }
   if (gpu.hopper) {
     kernels.push_back(
         table_entry(gpu, "hopper", any_hopper<>,
@@ -127,16 +174,13 @@ std::unique_ptr<WholeStepPlan> native_whole_step([[maybe_unused]] const GpuTrait
 }
 
 KernelChoice choose_auto(const GpuTraits& gpu, const GemmOp& op) {
-  const bool plain_cores = op.precision == Precision::f64   ? !gpu.fast_f64
-                           : op.precision == Precision::f32 ? !gpu.hopper
-                                                            : !gpu.matrix_cores;
-  if (plain_cores) return choose_register_tiled(gpu, op);
-  if (!gpu.hopper || op.precision == Precision::f64) return any_mma(gpu, op);
+  if (sums_in_f64(op)) return choose_native_or_emulated(gpu, op);
+  if (!gpu.matrix_cores) return choose_register_tiled(gpu, op);
+  if (!gpu.hopper) return any_mma(gpu, op);
 
   // wgmma may need a pass over the operands first, and takes longer to start.
   const KernelChoice newer = any_hopper(gpu, op);
-  const KernelChoice older =
-      op.precision == Precision::f32 ? choose_unsplit_f32(gpu, op) : any_mma(gpu, op);
+  const KernelChoice older = any_mma(gpu, op);
   return newer.cycles < older.cycles ? newer : older;
 }
 

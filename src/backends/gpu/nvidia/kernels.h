@@ -9,10 +9,14 @@ KernelChoice choose_mma_narrow(const GpuTraits& gpu, const GemmOp& op);
 KernelChoice choose_mma_narrow(const GpuTraits& gpu, const PatchGemm& gemm);
 /// mma.sync in f64. f32 is widened to f64 as it is read, and rounded once at the end.
 KernelChoice choose_mma_f64(const GpuTraits& gpu, const GemmOp& op);
-/// That instruction's multiply-adds on one multiprocessor.
-double measure_f64_products_per_cycle(const GpuTraits& gpu);
 
-/// What the Hopper kernel reads for A or B: the matrix, or its parts from the highest down.
+/// See CoreRates.
+double measure_f64_rate(const GpuTraits& gpu);
+double measure_f32_rate(const GpuTraits& gpu);
+double measure_f16_rate(const GpuTraits& gpu);
+double measure_int8_rate(const GpuTraits& gpu);
+
+/// What a kernel reads for A or B: the matrix, or its parts from the highest down.
 struct PlanarOperand {
   std::vector<Operand> planes;
   const unsigned* largest = nullptr;  ///< for f16 parts: the bits of each line's largest magnitude
@@ -22,12 +26,6 @@ struct PlanarOperand {
 KernelChoice choose_hopper(const GpuTraits& gpu, const GemmOp& op);
 /// Nothing for patches that TMA cannot gather.
 std::optional<KernelChoice> choose_hopper(const GpuTraits& gpu, const PatchGemm& gemm);
-
-/// f32 as three f16 products where the device finds that safe, else as `fallback`.
-KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op, const KernelChoice& fallback);
-/// f32 as six bf16 products where the device finds that safe, else as `fallback`.
-KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op,
-                               const KernelChoice& fallback);
 
 /// These need mma.sync.
 std::optional<KernelChoice> choose_small_images(const GpuTraits& gpu, const ConvolutionPoolOp& op);

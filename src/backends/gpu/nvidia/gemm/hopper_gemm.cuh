@@ -12,10 +12,10 @@
 namespace gemmate::gpu {
 
 /// The first step has only `slices`. `meanwhile` runs while the tensor cores are busy.
-template <class Block, bool AKMajor, bool BKMajor, class Meanwhile>
+template <class Block, bool AKMajor, bool BKMajor, class Sum, class Meanwhile>
 __device__ __forceinline__ void sum_tile(RingReader<Block>& ring, int steps, int slices,
-                                         float (&sums)[Block::cols / 2],
-                                         const Meanwhile& meanwhile) {
+                                         Sum (&sums)[Block::cols / 2],
+ const Meanwhile& meanwhile) {
   using T = typename Block::Element;
   // The first wgmma stands alone: in a loop, ptxas would make all of them wait for each other.
   const auto first = ring.acquire();
@@ -57,7 +57,7 @@ __device__ __forceinline__ void consume(const HopperProduct& product, const Memb
   };
 
   for (int index = member.first;; index += member.step) {
-    const bool more = index < product.order.count();
+    const bool more = index < member.end;
     const TilePlace place = product.order[index];
     const int2 corner = member.corner<Block>(product, place);
     const int top = corner.y + warp * 16;
@@ -82,7 +82,9 @@ __device__ __forceinline__ void consume(const HopperProduct& product, const Memb
     while (can_hold && deferred.pending()) store_piece();
     if (!more) return;
 
-    if constexpr (Block::planes > 1) unscale<Block>(product, sums, top, corner.x);
+    if constexpr (Block::planes > 1) {
+      unscale<Block::planes, Block::cols>(product.a.largest, product.b.largest, product.output.c, sums, top, corner.x);
+    }
     if (can_hold && product.defer) {
       deferred.hold(sums, top, corner.x);
     } else {

@@ -68,6 +68,7 @@ struct Membership {
   unsigned col;
   int first;
   int step;
+  int end;
 
   __device__ explicit Membership(const HopperProduct& product) {
     // A cluster's sides are 1 or 2.
@@ -78,6 +79,7 @@ struct Membership {
     col = (blockIdx.x & (size - 1)) >> row_bits;
     first = blockIdx.x >> bits;
     step = gridDim.x >> bits;
+    end = product.order.count();
   }
 
   template <class Block>
@@ -160,7 +162,7 @@ __device__ __forceinline__ void produce(const Arguments& product, const Membersh
   RingCursor<Block::stages> cursor;
   // Every other tile runs backwards, and so begins with what the last wave left in the L2 cache.
   int k_step = Block::depth;
-  for (int index = member.first; index < product.order.count(); index += member.step) {
+  for (int index = member.first; index < member.end; index += member.step) {
     const TilePlace place = product.order[index];
     for (BoxCopy<Block>& copy : copies) copy.aim(member.corner<Block>(product, place));
     int k = last_k<Block>(place);

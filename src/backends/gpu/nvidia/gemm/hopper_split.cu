@@ -4,14 +4,14 @@
 
 namespace gemmate::gpu {
 
-PartsProduct plan_parts_product(const GpuTraits& gpu, const GemmOp& op, int parts) {
+PartsProduct plan_hopper_parts(const GpuTraits& gpu, const GemmOp& op, int parts) {
   const std::vector<HopperKernel> kernels =
       parts == 2 ? std::vector{hopper_kernel<Half, 2, 128, 128>(0.85),
                                hopper_kernel<Half, 2, 128, 64>(0.68)}
                  : std::vector{hopper_kernel<BFloat16, 3, 128, 128>(0.88),
                                hopper_kernel<BFloat16, 3, 128, 64>(0.68)};
   const Tiling tiling = hopper_tiling(gpu, op, shapes_of(kernels), parts);
-  return {tiling.cycles,
+  return {"hopper", tiling.cycles,
           [=, kernel = kernels[tiling.shape]](Launcher& launcher, const PlanarOperand& a,
                                               const PlanarOperand& b, Guard guard) {
             launch_hopper(launcher, kernel, op, tiling, a, b, guard);

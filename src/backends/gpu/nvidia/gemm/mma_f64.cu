@@ -2,7 +2,7 @@
 // one rounding in place of k and no limit on the operands' range.
 
 #include "backends/gpu/nvidia/gemm/mma_gemm.cuh"
-#include "backends/gpu/stream.h"
+#include "backends/gpu/nvidia/gemm/probe.cuh"
 
 namespace gemmate::gpu {
 namespace {
@@ -57,59 +57,16 @@ KernelChoice choice(const GpuTraits& gpu, const GemmOp& op) {
                       {128, sizeof(T), sizeof(T)});
 }
 
-struct Probe {
-  static constexpr int warps = 8;
-  static constexpr int chains = 4;
-  static constexpr int rounds = 32;
-  static constexpr int products = warps * chains * rounds * 16 * 8 * 4;
+struct WideInstruction {
+  using Sum = double;
+  static constexpr int products = 16 * 8 * 4;
 
-  unsigned cycles;
-  double sink;  ///< keeps the arithmetic from being dropped
+  __device__ static void run(double* sums, unsigned word) { mma_f64(sums, word, word, word); }
 };
-
-/// The least of a few tries, since another process may take the GPU during one.
-__global__ void __launch_bounds__(32 * Probe::warps) count_cycles(Probe* probe) {
-  await_previous_kernel();
-  const double value = threadIdx.x;
-  double sums[Probe::chains][4];
-  // They differ, so that no chain can stand in for another.
-#pragma unroll
-  for (int i = 0; i < Probe::chains * 4; ++i) sums[i / 4][i % 4] = value + i;
-  unsigned least = ~0U;
-#pragma unroll 1
-  for (int attempt = 0; attempt < 4; ++attempt) {
-    __syncthreads();
-    const long long start = clock64();
-#pragma unroll 1
-    for (int round = 0; round < Probe::rounds; ++round) {
-#pragma unroll
-      for (auto& piece : sums) mma_f64(piece, value, value, value);
-    }
-    __syncthreads();
-    least = min(least, static_cast<unsigned>(clock64() - start));
-  }
-  double total = 0;
-  for (const auto& piece : sums) total += piece[0] + piece[1] + piece[2] + piece[3];
-  if (threadIdx.x == 0) *probe = {least, total};
-}
 
 }  // namespace
 
-// cudaDevAttrSingleToDoublePrecisionPerfRatio is not documented to cover tensor cores, or cards
-// that are sold with less f64 than their architecture has.
-double measure_f64_products_per_cycle(const GpuTraits& gpu) {
-  const std::unique_ptr<Stream> stream = make_stream(gpu);
-  const Buffer memory = allocate_on(gpu, sizeof(Probe));
-  auto* const result = reinterpret_cast<Probe*>(memory.get());
-  // All the shared memory, so that no block of another stream or MPS client runs beside this one.
-  const Grid grid{1, 32 * Probe::warps, gpu.shared_bytes};
-  Launcher(gpu).launch(count_cycles, grid, result);  // A rehearsal asks for that much.
-  Launcher(gpu, handle_of(*stream), nullptr).launch(count_cycles, grid, result);
-  Probe probe{};
-  stream->copy(&probe, memory.get(), sizeof probe);
-  stream->synchronize();
-  return static_cast<double>(Probe::products) / probe.cycles;
-}
+double measure_f64_rate(const GpuTraits& gpu) { return measure_rate<WideInstruction>(gpu); }
 
 KernelChoice choose_mma_f64(const GpuTraits& gpu, const GemmOp& op) {
   return op.precision == Precision::f64 ? choice<double>(gpu, op) : choice<float>(gpu, op);

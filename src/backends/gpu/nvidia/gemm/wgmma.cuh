@@ -42,6 +42,12 @@ __device__ __forceinline__ void pin(float (&sums)[Count]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+template <int Count>
+__device__ __forceinline__ void pin(int (&sums)[Count]) {
+#pragma unroll
+  for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+}
+
 // The instruction names each of its registers.
 // clang-format off
 #define GEMMATE_NAMES_32 \
@@ -60,34 +66,36 @@ __device__ __forceinline__ void pin(float (&sums)[Count]) {
   ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109" \
   ", %110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123" \
   ", %124, %125, %126, %127"
-#define GEMMATE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define GEMMATE_SUMS_16(i) \
-  GEMMATE_SUMS_4(i), GEMMATE_SUMS_4(i + 4), GEMMATE_SUMS_4(i + 8), GEMMATE_SUMS_4(i + 12)
-#define GEMMATE_SUMS_32(i) GEMMATE_SUMS_16(i), GEMMATE_SUMS_16(i + 16)
-#define GEMMATE_SUMS_64(i) GEMMATE_SUMS_32(i), GEMMATE_SUMS_32(i + 32)
-#define GEMMATE_SUMS_96(i) GEMMATE_SUMS_64(i), GEMMATE_SUMS_32(i + 64)
-#define GEMMATE_SUMS_128(i) GEMMATE_SUMS_64(i), GEMMATE_SUMS_64(i + 64)
+#define GEMMATE_SUMS_4(in, i) in(sums[i]), in(sums[i + 1]), in(sums[i + 2]), in(sums[i + 3])
+#define GEMMATE_SUMS_16(in, i) GEMMATE_SUMS_4(in, i), GEMMATE_SUMS_4(in, i + 4), \
+                               GEMMATE_SUMS_4(in, i + 8), GEMMATE_SUMS_4(in, i + 12)
+#define GEMMATE_SUMS_32(in, i) GEMMATE_SUMS_16(in, i), GEMMATE_SUMS_16(in, i + 16)
+#define GEMMATE_SUMS_64(in, i) GEMMATE_SUMS_32(in, i), GEMMATE_SUMS_32(in, i + 32)
+#define GEMMATE_SUMS_96(in, i) GEMMATE_SUMS_64(in, i), GEMMATE_SUMS_32(in, i + 64)
+#define GEMMATE_SUMS_128(in, i) GEMMATE_SUMS_64(in, i), GEMMATE_SUMS_64(in, i + 64)
 
-#define GEMMATE_WGMMA_AS(count, form, tiles, flag, turns)                                   \
+#define GEMMATE_WGMMA_AS(count, form, in, tiles, flag, rest)                                \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;\n"                          \
                "wgmma.mma_async.sync.aligned." form " {" GEMMATE_NAMES_##count "}, " tiles  \
-               ", add, 1, 1" turns "; }"                                                    \
-               : GEMMATE_SUMS_##count(0)                                                    \
+               ", add" rest "; }"                                                           \
+               : GEMMATE_SUMS_##count(in, 0)                                                \
                : "l"(a_slice), "l"(b_slice), "r"(int{add}), "n"(int{!AKMajor}),             \
                  "n"(int{!BKMajor}))
 #define GEMMATE_WGMMA(count, shape, tiles, flag, turns)                                     \
   if constexpr (Count == count && std::is_same_v<T, BFloat16>)                              \
-    GEMMATE_WGMMA_AS(count, shape "k16.f32.bf16.bf16", tiles, flag, turns);                 \
+    GEMMATE_WGMMA_AS(count, shape "k16.f32.bf16.bf16", "+f", tiles, flag, ", 1, 1" turns);  \
   if constexpr (Count == count && std::is_same_v<T, Half>)                                  \
-    GEMMATE_WGMMA_AS(count, shape "k16.f32.f16.f16", tiles, flag, turns);                   \
+    GEMMATE_WGMMA_AS(count, shape "k16.f32.f16.f16", "+f", tiles, flag, ", 1, 1" turns);    \
   if constexpr (Count == count && std::is_same_v<T, float>)                                 \
-    GEMMATE_WGMMA_AS(count, shape "k8.f32.tf32.tf32", tiles, flag, "")
+    GEMMATE_WGMMA_AS(count, shape "k8.f32.tf32.tf32", "+f", tiles, flag, ", 1, 1");         \
+  if constexpr (Count == count && std::is_same_v<Sum, int>)                                 \
+    GEMMATE_WGMMA_AS(count, shape "k32.s32.s8.s8", "+r", tiles, flag, "")
 // clang-format on
 
 /// Starts the product of `Slices` slices of the tiles at `a` and `b`, which have four. It is added
-/// to `sums` if `accumulate`, and else replaces them.
-template <class T, bool AKMajor, bool BKMajor, int Slices, int Count>
-__device__ __forceinline__ void wgmma_slices(float (&sums)[Count], unsigned a, unsigned b,
+/// to `sums` if `accumulate`, and else replaces them. With sums of int, the tiles hold int8.
+template <class T, bool AKMajor, bool BKMajor, int Slices, class Sum, int Count>
+__device__ __forceinline__ void wgmma_slices(Sum (&sums)[Count], unsigned a, unsigned b,
                                              int first, bool accumulate) {
   static_assert(Count % 32 == 0 && Count <= 128);
   static_assert(sizeof(T) == 2 || (AKMajor && BKMajor), "only 16-bit tiles can be turned");

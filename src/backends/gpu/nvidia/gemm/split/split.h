@@ -19,11 +19,19 @@ GEMMATE_HD int line_exponent(unsigned largest) {
 inline constexpr float bf16_part_scale = 0x1p16F;
 
 struct PartsProduct {
+  const char* kernel;
   double cycles;
   std::function<void(Launcher&, const PlanarOperand& a, const PlanarOperand& b, Guard)> run;
 };
 
 /// For operands in two parts of f16, or three of bf16.
-PartsProduct plan_parts_product(const GpuTraits& gpu, const GemmOp& op, int parts);
+PartsProduct plan_mma_parts(const GpuTraits& gpu, const GemmOp& op, int parts);
+PartsProduct plan_hopper_parts(const GpuTraits& gpu, const GemmOp& op, int parts);
+using PartsPlanner = decltype(&plan_mma_parts);
+
+/// f32 as three f16 products where the device finds that safe, else as `fallback`.
+KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan, const KernelChoice& fallback);
+/// f32 as six bf16 products where the device finds that safe, else as `fallback`.
+KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan, const KernelChoice& fallback);
 
 }  // namespace gemmate::gpu

@@ -103,9 +103,9 @@ __global__ void __launch_bounds__(threads) judge(const __grid_constant__ Sources
 }  // namespace
 
 KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op,
-                               const KernelChoice& fallback) {
+                               PartsPlanner plan, const KernelChoice& fallback) {
   const auto [m, n, k] = size_of_product(op);
-  const PartsProduct product = plan_parts_product(gpu, op, 3);
+  const PartsProduct product = plan(gpu, op, 3);
   const auto run = [=](Launcher& launcher, Guard guard) {
     auto* verdict = static_cast<int*>(launcher.take(sizeof(int)));
     launcher.note("split into bf16");
@@ -123,7 +123,7 @@ KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op,
     launcher.note(concat("or else ", fallback.kernel));
     fallback.run(launcher, {verdict, unsplit});
   };
-  return {"hopper",
+  return {product.kernel,
           product.cycles + streaming_cycles(gpu, 10.0 * static_cast<double>((m + n) * k)) +
               2 * streaming_cycles(gpu, 0),
           run};

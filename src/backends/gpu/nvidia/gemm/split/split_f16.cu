@@ -214,9 +214,9 @@ void split_and_multiply(Launcher& launcher, const GemmOp& op, const PartsProduct
 }  // namespace
 
 KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op,
-                              const KernelChoice& fallback) {
+                              PartsPlanner plan, const KernelChoice& fallback) {
   const auto [m, n, k] = size_of_product(op);
-  const PartsProduct product = plan_parts_product(gpu, op, 2);
+  const PartsProduct product = plan(gpu, op, 2);
   const auto run = [=](Launcher& launcher, Guard) {
     auto* verdict = static_cast<int*>(launcher.take(sizeof(int)));
     launcher.note("split into f16");
@@ -225,7 +225,7 @@ KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op,
     fallback.run(launcher, {verdict, 0});
   };
   const double bytes = 4.0 * static_cast<double>((m + n) * k);
-  return {"hopper",
+  return {product.kernel,
           product.cycles + streaming_cycles(gpu, bytes) + streaming_cycles(gpu, 2 * bytes) +
               3 * streaming_cycles(gpu, 0),
           run};

@@ -5,7 +5,7 @@
 #include <array>
 
 #include "backends/gpu/nvidia/gemm/hopper_ring.cuh"
-#include "backends/gpu/nvidia/gemm/split/split.h"
+#include "backends/gpu/nvidia/gemm/split/unscale.cuh"
 
 namespace gemmate::gpu {
 
@@ -96,31 +96,6 @@ __device__ __forceinline__ void sum_split_tile(RingReader<Block>& ring, int step
     }
   }
   __syncwarp();  // The epilogue's patch takes the place of `tops`.
-}
-
-/// Undoes the scaling of the split operands.
-template <class Block, int Count>
-__device__ __forceinline__ void unscale(const HopperProduct& product, float (&sums)[Count], int top,
-                                        int left) {
-  if constexpr (Block::planes == 3) {
-#pragma unroll
-    for (float& sum : sums) sum *= 1 / (bf16_part_scale * bf16_part_scale);
-    return;
-  }
-  const auto exponent = [](const HopperOperand& operand, int line, std::int64_t lines) {
-    return line_exponent(operand.largest[min(line, static_cast<int>(lines) - 1)]);
-  };
-  const int row = top + threadIdx.x % 32 / 4;
-  const int rows[2] = {exponent(product.a, row, product.output.c.rows),
-                       exponent(product.a, row + 8, product.output.c.rows)};
-#pragma unroll
-  for (int i = 0; i < Count; ++i) {
-    const int col = left + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-    // In two halves, since 2 to the whole power may not be a float.
-    const int power = max(rows[i / 2 % 2] + exponent(product.b, col, product.output.c.cols), -252);
-    sums[i] *= __int_as_float(((power >> 1) + 127) << 23);
-    sums[i] *= __int_as_float((power - (power >> 1) + 127) << 23);
-  }
 }
 
 }  // namespace gemmate::gpu
