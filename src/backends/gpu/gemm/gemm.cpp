@@ -41,6 +41,8 @@ Operand operand_of(ConstMatrixView stored, bool k_major) {
           static_cast<int>(k_major ? stored.cols : stored.rows), k_major};
 }
 
+}  // namespace
+
 std::optional<Operand> in_place(ConstMatrixView lines, bool k_major_only) {
   for (const bool k_major : {true, false}) {
     ConstMatrixView stored = k_major ? lines : lines.transposed();
@@ -54,8 +56,6 @@ std::optional<Operand> in_place(ConstMatrixView lines, bool k_major_only) {
   }
   return std::nullopt;
 }
-
-}  // namespace
 
 MatrixView take_matrix(Launcher& launcher, DType type, std::int64_t rows, std::int64_t cols) {
   const std::int64_t bytes = cols * size_of(type);

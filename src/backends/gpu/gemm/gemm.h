@@ -81,6 +81,8 @@ MatrixView take_matrix(Launcher& launcher, DType type, std::int64_t rows, std::i
 /// `lines` is A, or B transposed. It is repacked into the workspace unless kernels can read it in
 /// place; with `k_major_only`, also if it does not run along k.
 Operand prepare_operand(Launcher& launcher, ConstMatrixView lines, bool k_major_only, Guard guard);
+/// Nothing if it would be repacked.
+std::optional<Operand> in_place(ConstMatrixView lines, bool k_major_only);
 double repacking_cycles(const GpuTraits& gpu, const GemmOp& op, bool k_major_only);
 
 Output output_of(MatrixView c, const Epilogue& epilogue, Guard guard);

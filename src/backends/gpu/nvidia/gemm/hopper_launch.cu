@@ -71,13 +71,13 @@ CUtensorMap map_of(const Patches& patches, int box_rows) {
 }
 
 /// `part_lines` is how much of a tile one block loads.
-HopperOperand boxes_of(bool k_major, int part_lines) {
-  const int box_rows = k_major ? part_lines : std::gcd(part_lines, 64);
+HopperOperand boxes_of(bool k_major, int part_lines, int depth = 64) {
+  const int box_rows = k_major ? part_lines : std::gcd(part_lines, depth);
   return {{}, nullptr, part_lines / box_rows, box_rows, k_major};
 }
 
 HopperOperand describe(const PlanarOperand& operand, Precision precision, int part_lines) {
-  HopperOperand described = boxes_of(operand.planes.front().k_major, part_lines);
+  HopperOperand described = boxes_of(operand.planes.front().k_major, part_lines, precision == Precision::tf32 ? 32 : 64);
   described.largest = operand.largest;
   CUtensorMap* map = described.planes;
   for (const Operand& plane : operand.planes) *map++ = map_of(plane, precision, described.box_rows);

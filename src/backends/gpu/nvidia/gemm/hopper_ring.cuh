@@ -44,6 +44,7 @@ struct HopperBlock {
   static constexpr int consumer_warps = Rows / 16;
   static constexpr int threads = (consumer_warps + 4) * 32;
   static constexpr int plane_bytes = (Rows + Cols) * 128;
+  static constexpr int most_boxes = Planes * (Rows + Cols) / 64;  ///< that fill a stage
   static constexpr int stage_bytes = Planes * plane_bytes;
   static constexpr int stages = (Planes > 1 ? 192 : 208) * 1024 / stage_bytes;
 
@@ -125,12 +126,12 @@ class BoxCopy {
   }
 
   __device__ void aim(int2 corner) {
-    line_ = (of_a_ ? corner.y : corner.x) + (k_major_ ? tile_row_ : tile_row_ & ~63);
+    line_ = (of_a_ ? corner.y : corner.x) + (k_major_ ? tile_row_ : tile_row_ & -Block::depth);
   }
 
   __device__ void start(unsigned stage, int k, const Barrier& landed) const {
     if (!exists_) return;
-    copy_box(stage + offset_, *map_, k_major_ ? line_ : k + (tile_row_ & 63), k_major_ ? k : line_,
+    copy_box(stage + offset_, *map_, k_major_ ? line_ : k + (tile_row_ & (Block::depth - 1)), k_major_ ? k : line_,
              landed, sharers_);
   }
 
@@ -153,7 +154,7 @@ class BoxCopy {
 template <class Block, int Warps = 4, class Arguments>
 __device__ __forceinline__ void produce(const Arguments& product, const Membership& member,
                                         typename Block::Shared& shared, int warp) {
-  constexpr int each = ceil_div(Block::planes * (Block::rows + Block::cols), Warps * 64);
+  constexpr int each = ceil_div(Block::most_boxes, Warps);
   BoxCopy<Block> copies[each];
 #pragma unroll
   for (int i = 0; i < each; ++i) copies[i] = {product, member, warp + i * Warps};

@@ -90,6 +90,12 @@ __device__ __forceinline__ void pin(int (&sums)[Count]) {
     GEMMATE_WGMMA_AS(count, shape "k8.f32.tf32.tf32", "+f", tiles, flag, ", 1, 1");         \
   if constexpr (Count == count && std::is_same_v<Sum, int>)                                 \
     GEMMATE_WGMMA_AS(count, shape "k32.s32.s8.s8", "+r", tiles, flag, "")
+#define GEMMATE_WGMMA_FROM_REGISTERS(count, shape, operands)                                \
+  if constexpr (Count == count)                                                             \
+    asm volatile("wgmma.mma_async.sync.aligned." shape "k8.f32.tf32.tf32 {"                 \
+                 GEMMATE_NAMES_##count "}, " operands ", 1, 1, 1;"                          \
+                 : GEMMATE_SUMS_##count("+f", 0)                                            \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b_slice))
 // clang-format on
 
 /// Starts the product of `Slices` slices of the tiles at `a` and `b`, which have four. It is added
@@ -109,6 +115,17 @@ __device__ __forceinline__ void wgmma_slices(Sum (&sums)[Count], unsigned a, uns
     GEMMATE_WGMMA(96, "m64n192", "%96, %97", "%98", ", %99, %100");
     GEMMATE_WGMMA(128, "m64n256", "%128, %129", "%130", ", %131, %132");
   }
+}
+
+/// Adds one slice in tf32, of which each warp holds A's 16 lines as mma.sync would.
+template <int Count>
+__device__ __forceinline__ void wgmma_from_registers(float (&sums)[Count], const unsigned (&a)[4], unsigned b, int slice) {
+  static_assert(Count % 32 == 0 && Count <= 128);
+  const std::uint64_t b_slice = describe_slice<true>(b, slice);
+  GEMMATE_WGMMA_FROM_REGISTERS(32, "m64n64", "{%32, %33, %34, %35}, %36");
+  GEMMATE_WGMMA_FROM_REGISTERS(64, "m64n128", "{%64, %65, %66, %67}, %68");
+  GEMMATE_WGMMA_FROM_REGISTERS(96, "m64n192", "{%96, %97, %98, %99}, %100");
+  GEMMATE_WGMMA_FROM_REGISTERS(128, "m64n256", "{%128, %129, %130, %131}, %132");
 }
 
 }  // namespace gemmate::gpu
