@@ -36,6 +36,8 @@ constexpr std::array<Question, 5> small_questions = {{{67, 45, 83, false, false,
                                                       {37, 70, 51, true, true},
                                                       {19, 21, 1100, true, false},
                                                       {131, 77, 29, false, true}}};
+/// Each sum has one term, and some are so small that an emulated f64 must take its other way.
+constexpr Question one_term_question = {.m = 67, .n = 45, .k = 8, .sparse = true};
 constexpr Question large_question = {2011, 2021, 523};
 constexpr Question sparse_question = {.m = 1531, .n = 1543, .k = 523, .sparse = true};
 
@@ -193,6 +195,7 @@ class Examiner {
     for (const Question& question : small_questions) {
       trials.emplace_back(device_, stream_, question, precision);
     }
+    if (precision == Precision::f64) trials.emplace_back(device_, stream_, one_term_question, precision);
     trials.emplace_back(device_, stream_, large_question, precision);
     if (precision == Precision::f32)
       trials.emplace_back(device_, stream_, sparse_question, precision);
