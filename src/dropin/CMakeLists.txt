@@ -27,5 +27,20 @@ target_link_libraries(gemmate_run PRIVATE OpenMP::OpenMP_CXX Threads::Threads)
 # With a RUNPATH, we would load the system's libstdc++ and not the newer one of a conda program.
 target_link_options(gemmate_run PRIVATE LINKER:--disable-new-dtags)
 
+# The dispatcher needs no toolkit, and is tested without one.
+add_library(gemmate_gpu_dispatcher STATIC run/gpu_dispatcher.cpp)
+target_link_libraries(gemmate_gpu_dispatcher PRIVATE gemmate gemmate_internal)
+if(TARGET gemmate_cuda AND GEMMATE_HAS_CUBLAS)
+  get_target_property(cuda_headers gemmate_cuda INCLUDE_DIRECTORIES)
+  target_include_directories(gemmate_gpu_dispatcher SYSTEM PUBLIC ${cuda_headers})
+  target_sources(gemmate_gpu_dispatcher PRIVATE run/cuda_context.cpp run/cuda_driver.cpp)
+  target_sources(gemmate_run PRIVATE run/take_cublas.cpp)
+  target_link_libraries(gemmate_run PRIVATE gemmate_gpu_dispatcher ${CMAKE_DL_LIBS})
+  target_include_directories(gemmate_preload SYSTEM PRIVATE ${cuda_headers})
+  target_sources(gemmate_preload PRIVATE preload/cublas_entries.cpp preload/cublaslt_entry.cpp
+                                         preload/other_cublas.cpp)
+endif()
+
 set_target_properties(gemmate_cpu_product gemmate_blas gemmate_preload gemmate_run
+                      gemmate_gpu_dispatcher
                       PROPERTIES CXX_VISIBILITY_PRESET hidden)

@@ -33,6 +33,11 @@ set_source_files_properties(
   train/model_file_test.cpp
   PROPERTIES COMPILE_DEFINITIONS GEMMATE_PYTHON_FIXTURES="${PROJECT_SOURCE_DIR}/tests/python/fixtures")
 
+target_link_libraries(gemmate_test_dropin PRIVATE gemmate_gpu_dispatcher)
+if(TARGET gemmate_cuda AND GEMMATE_HAS_CUBLAS)
+  target_sources(gemmate_test_dropin PRIVATE dropin/with_cuda/context_test.cpp)
+endif()
+
 if(TARGET gemmate_mpi)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI REQUIRED COMPONENTS CXX)

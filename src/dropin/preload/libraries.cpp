@@ -64,6 +64,11 @@ void* lookup(const char* file, const char* name) {
   return nullptr;
 }
 
+Definition definition_of(void* function, const void* caller) {
+  if (function == nullptr) return {};
+  return {function, hold(file_at(function)), file_at(function) == file_at(caller)};
+}
+
 }  // namespace
 
 Definition displaced_definition(const char* name, const void* caller) {
@@ -74,8 +79,17 @@ Definition displaced_definition(const char* name, const void* caller) {
   for (int index = 0; function == nullptr && nth_file(index) != nullptr; ++index) {
     function = lookup(nth_file(index), name);
   }
-  if (function == nullptr) return {};
-  return {function, hold(file_at(function)), file_at(function) == file_at(caller)};
+  return definition_of(function, caller);
+}
+
+Definition versioned_definition(const char* name, const void* caller) {
+  void* function = lookup(file_at(caller), name);
+  return function != nullptr ? definition_of(function, caller) : displaced_definition(name, caller);
+}
+
+bool lies_in(const void* code, const char* prefix) {
+  const char* file = file_at(code);
+  return file != nullptr && std::strncmp(basename(file), prefix, std::strlen(prefix)) == 0;
 }
 
 void* plugin_function(const char* name) {

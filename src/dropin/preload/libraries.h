@@ -25,6 +25,12 @@ struct Definition {
 /// RTLD_LOCAL, so that RTLD_NEXT does not see its libraries, and two may use one name.
 Definition displaced_definition(const char* name, const void* caller);
 
+/// The same for a library whose symbols have versions, so that the caller's own comes first.
+Definition versioned_definition(const char* name, const void* caller);
+
+/// Whether the name of the file that holds this code starts with `prefix`.
+bool lies_in(const void* code, const char* prefix);
+
 /// Loads lib/gemmate/run.so. Returns null if that fails, and says why once.
 void* plugin_function(const char* name);
 

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "device/device.h"
+#include "dropin/gpu_offer.h"
+
+namespace gemmate::dropin {
+
+/// What the dispatcher needs of the GPU that a program is using. Any thread may call it.
+class GpuContext : public Interface {
+ public:
+  /// Multiply-adds a second of the vendor's GEMM, at its best.
+  virtual double native_rate(Precision precision) const = 0;
+  /// While the result lives, this thread may allocate without ending somebody's capture of a graph.
+  virtual std::unique_ptr<Interface> permit_during_capture() = 0;
+  virtual bool is_capturing(void* stream) = 0;
+  /// Slow: it may run the known-answer test.
+  virtual std::unique_ptr<Device> open() = 0;
+  /// For the work that is enqueued on `stream` while the result lives. Null if memory is short.
+  virtual Buffer workspace(void* stream, std::int64_t bytes) = 0;
+};
+
+/// Decides which of one GPU's products to take, and enqueues those.
+class GpuDispatcher {
+ public:
+  explicit GpuDispatcher(std::unique_ptr<GpuContext> context) : context_(std::move(context)) {}
+
+  Refusal take(const GpuOffer& offer);
+
+ private:
+  using Plans = std::vector<std::unique_ptr<KernelPlan>>;
+  /// All of a call that its plan may depend on.
+  using Kind = std::array<std::int64_t, 15>;
+
+  static Kind kind_of(const GpuOffer& offer);
+  Refusal earlier_refusal(const Kind& kind);
+  Refusal open(void* stream);
+  Refusal plan(const GpuOffer& offer, double native_seconds, Plans& plans);
+  Refusal enqueue(const GpuOffer& offer, const Plans& plans);
+
+  std::unique_ptr<GpuContext> context_;
+  std::mutex mutex_;  // for the rest
+  std::unique_ptr<Device> device_;
+  std::string open_error_;
+  std::map<Kind, Refusal> refusals_;
+};
+
+}  // namespace gemmate::dropin
