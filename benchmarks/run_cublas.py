@@ -195,7 +195,10 @@ class Pair:
 
     def time(self, *request: object, rounds: int = 9) -> None:
         self.ask(*request)
-        show(" ".join(map(str, [self.library, *request])), [self.ask(*request) for _ in range(rounds)])
+        show(
+            " ".join(map(str, [self.library, *request])),
+            [self.ask(*request) for _ in range(rounds)],
+        )
 
     def end(self) -> None:
         for server in self.servers:

@@ -55,8 +55,8 @@ SampledReference::SampledReference(Device& device, Stream& stream, const GemmOp&
   cpu::run_team(threads, [&](const cpu::Team& team) {
     const cpu::Range rows = team.share(op_.c.rows);
     for (std::int64_t row = rows.first; row < rows.end(); ++row) {
- op.precision == Precision::f64 ? sum_row(row, 0.0L) : sum_row(row, 0.0);
-}
+      op.precision == Precision::f64 ? sum_row(row, 0.0L) : sum_row(row, 0.0);
+    }
   });
 }
 
@@ -75,7 +75,8 @@ ProductErrors SampledReference::errors() const {
   double squares = 0;
   double largest = 0;
   for (std::size_t i = 0; i < c.size(); ++i) {
-    const double error = c[i] == exact_[i] ? 0 : static_cast<double>(std::abs(c[i] - exact_[i]) / magnitudes_[i]);
+    const double error =
+        c[i] == exact_[i] ? 0 : static_cast<double>(std::abs(c[i] - exact_[i]) / magnitudes_[i]);
     squares += error * error;
     largest = std::max(largest, error);
   }

@@ -37,8 +37,8 @@ gemmate::dropin::Refusal gemmate::dropin::gemmate_take_cublas(const GpuOffer& of
   }
   const BlasCall& call = offer.call;
   note(size_of(call.type), call.a_form - as_stored, call.b_form - as_stored, call.m, call.n, call.k,
-       call.alpha, call.a, call.lda, offer.a_step, call.b, call.ldb, offer.b_step, call.beta, call.c,
-       call.ldc, offer.c_step, offer.batch, offer.stream, offer.bias);
+       call.alpha, call.a, call.lda, offer.a_step, call.b, call.ldb, offer.b_step, call.beta,
+       call.c, call.ldc, offer.c_step, offer.batch, offer.stream, offer.bias);
   *offer.spoiled = fails && call.beta != 0;
   return fails ? "a launch failed" : nullptr;
 }
@@ -65,13 +65,13 @@ GETTER(cublasGetSmCountTarget, int, multiprocessors)
                       Int k, LIST parameters) {                                                   \
     return note(VERSION, h, ta, tb, m, n, k, __VA_ARGS__);                                        \
   }
-#define TYPED(letter, suffix, Int, T)                                                             \
-  GEMM(cublas##letter##gemm_v2##suffix, Int,                                                      \
-       (const T* alpha, const T* a, Int lda, const T* b, Int ldb, const T* beta, T* c, Int ldc),  \
-       alpha, a, lda, b, ldb, beta, c, ldc)                                                       \
-  GEMM(cublas##letter##gemmStridedBatched##suffix, Int,                                           \
-       (const T* alpha, const T* a, Int lda, long long sa, const T* b, Int ldb, long long sb,     \
-        const T* beta, T* c, Int ldc, long long sc, Int batch),                                   \
+#define TYPED(letter, suffix, Int, T)                                                            \
+  GEMM(cublas##letter##gemm_v2##suffix, Int,                                                     \
+       (const T* alpha, const T* a, Int lda, const T* b, Int ldb, const T* beta, T* c, Int ldc), \
+       alpha, a, lda, b, ldb, beta, c, ldc)                                                      \
+  GEMM(cublas##letter##gemmStridedBatched##suffix, Int,                                          \
+       (const T* alpha, const T* a, Int lda, long long sa, const T* b, Int ldb, long long sb,    \
+        const T* beta, T* c, Int ldc, long long sc, Int batch),                                  \
        alpha, a, lda, sa, b, ldb, sb, beta, c, ldc, sc, batch)
 #define ALL(suffix, Int)                                                                          \
   TYPED(S, suffix, Int, float)                                                                    \

@@ -61,7 +61,10 @@ def operands(m, n, k, dtype=torch.float32):
 def check_random_shapes_strides_and_types():
     for dtype in [torch.float32] * 16 + [torch.float64] * 4 + [torch.bfloat16, torch.float16]:
         grain = RANDOM.choice([1, 4, 64])
-        sides = [RANDOM.choice([RANDOM.randint(1500, 3500)] * 7 + [RANDOM.randint(1, 600)]) for _ in "mnk"]
+        sides = [
+            RANDOM.choice([RANDOM.randint(1500, 3500)] * 7 + [RANDOM.randint(1, 600)])
+            for _ in "mnk"
+        ]
         given = operands(*(-(-side // grain) * grain for side in sides), dtype)
         assert_right(products(*given), *given)
 

@@ -24,6 +24,7 @@ struct GpuTraits {
   bool fast_f64 = false;  ///< the matrix cores do f64 about as fast as the plain cores do f32
   bool hopper = false;
   std::int64_t memory_bytes = 0;
+  double memory_bytes_per_cycle = 10.2;  ///< for each multiprocessor; this is an H100's
   CoreRates rates;
 };
 

@@ -195,7 +195,8 @@ class Examiner {
     for (const Question& question : small_questions) {
       trials.emplace_back(device_, stream_, question, precision);
     }
-    if (precision == Precision::f64) trials.emplace_back(device_, stream_, one_term_question, precision);
+    if (precision == Precision::f64)
+      trials.emplace_back(device_, stream_, one_term_question, precision);
     trials.emplace_back(device_, stream_, large_question, precision);
     if (precision == Precision::f32)
       trials.emplace_back(device_, stream_, sparse_question, precision);

@@ -73,10 +73,21 @@ Refusal offer(const Site& site, const Arguments& given, bool* spoiled) {
   if (multiprocessors != 0) return other_options;
   if (given.alpha == nullptr || given.beta == nullptr) return not_valid;
 
-  const BlasCall call = {type == CUDA_R_64F ? DType::f64 : DType::f32, by_columns,
-                         form_of(given.a_form), form_of(given.b_form), given.m, given.n, given.k,
-                         scalar_at(given.alpha, type), given.a, given.lda, given.b, given.ldb,
-                         scalar_at(given.beta, type), given.c, given.ldc};
+  const BlasCall call = {type == CUDA_R_64F ? DType::f64 : DType::f32,
+                         by_columns,
+                         form_of(given.a_form),
+                         form_of(given.b_form),
+                         given.m,
+                         given.n,
+                         given.k,
+                         scalar_at(given.alpha, type),
+                         given.a,
+                         given.lda,
+                         given.b,
+                         given.ldb,
+                         scalar_at(given.beta, type),
+                         given.c,
+                         given.ldc};
   return offer_to_gpu({.call = call,
                        .stream = stream,
                        .batch = given.batch,
@@ -102,15 +113,15 @@ cublasStatus_t serve(CallSites<Site>& sites, const char* routine, const void* ca
 // The compiler checks each definition against NVIDIA's declaration. `all` are the Arguments, and
 // the rest are the function's own.
 #define GEMMATE_UNWRAP(...) __VA_ARGS__
-#define GEMMATE_ENTRY(name, Int, parameters, all, ...)                                            \
-  extern "C" [[gnu::visibility("default")]] cublasStatus_t name(                                  \
-      cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, Int m, Int n,    \
-      Int k, GEMMATE_UNWRAP parameters) {                                                         \
-    using namespace gemmate::dropin;                                                              \
-    static constinit CallSites<Site> sites;                                                       \
-    return serve(sites, #name, __builtin_return_address(0),                                       \
+#define GEMMATE_ENTRY(name, Int, parameters, all, ...)                                             \
+  extern "C" [[gnu::visibility("default")]] cublasStatus_t name(                                   \
+      cublasHandle_t handle, cublasOperation_t transa, cublasOperation_t transb, Int m, Int n,     \
+      Int k, GEMMATE_UNWRAP parameters) {                                                          \
+    using namespace gemmate::dropin;                                                               \
+    static constinit CallSites<Site> sites;                                                        \
+    return serve(sites, #name, __builtin_return_address(0),                                        \
                  {handle, transa, transb, m, n, k, GEMMATE_UNWRAP all}, handle, transa, transb, m, \
-                 n, k, __VA_ARGS__);                                                              \
+                 n, k, __VA_ARGS__);                                                               \
   }
 
 #define GEMMATE_TYPED(letter, suffix, Int, Real, type, compute)                                   \
@@ -119,39 +130,38 @@ cublasStatus_t serve(CallSites<Site>& sites, const char* routine, const void* ca
                  const Real* beta, Real* C, Int ldc),                                             \
                 (alpha, A, type, lda, 0, B, type, ldb, 0, beta, C, type, ldc, 0, 1, compute),     \
                 alpha, A, lda, B, ldb, beta, C, ldc)                                              \
-  GEMMATE_ENTRY(cublas##letter##gemmStridedBatched##suffix, Int,                                  \
-                (const Real* alpha, const Real* A, Int lda, long long strideA, const Real* B,     \
-                 Int ldb, long long strideB, const Real* beta, Real* C, Int ldc,                  \
-                 long long strideC, Int batchCount),                                              \
-                (alpha, A, type, lda, strideA, B, type, ldb, strideB, beta, C, type, ldc, strideC, \
-                 batchCount, compute),                                                            \
-                alpha, A, lda, strideA, B, ldb, strideB, beta, C, ldc, strideC, batchCount)
+  GEMMATE_ENTRY(                                                                                  \
+      cublas##letter##gemmStridedBatched##suffix, Int,                                            \
+      (const Real* alpha, const Real* A, Int lda, long long strideA, const Real* B, Int ldb,      \
+       long long strideB, const Real* beta, Real* C, Int ldc, long long strideC, Int batchCount), \
+      (alpha, A, type, lda, strideA, B, type, ldb, strideB, beta, C, type, ldc, strideC,          \
+       batchCount, compute),                                                                      \
+      alpha, A, lda, strideA, B, ldb, strideB, beta, C, ldc, strideC, batchCount)
 
-#define GEMMATE_CUBLAS(suffix, Int)                                                               \
-  GEMMATE_TYPED(S, suffix, Int, float, CUDA_R_32F, CUBLAS_COMPUTE_32F)                            \
-  GEMMATE_TYPED(D, suffix, Int, double, CUDA_R_64F, CUBLAS_COMPUTE_64F)                           \
-  GEMMATE_ENTRY(cublasSgemmEx##suffix, Int,                                                       \
-                (const float* alpha, const void* A, cudaDataType Atype, Int lda, const void* B,   \
-                 cudaDataType Btype, Int ldb, const float* beta, void* C, cudaDataType Ctype,     \
-                 Int ldc),                                                                        \
-                (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0, 1,            \
-                 CUBLAS_COMPUTE_32F),                                                             \
-                alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc)                         \
-  GEMMATE_ENTRY(cublasGemmEx##suffix, Int,                                                        \
-                (const void* alpha, const void* A, cudaDataType Atype, Int lda, const void* B,    \
-                 cudaDataType Btype, Int ldb, const void* beta, void* C, cudaDataType Ctype,      \
-                 Int ldc, cublasComputeType_t computeType, cublasGemmAlgo_t algo),                \
-                (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0, 1,            \
-                 computeType, algo),                                                              \
-                alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo)      \
-  GEMMATE_ENTRY(cublasGemmStridedBatchedEx##suffix, Int,                                          \
+#define GEMMATE_CUBLAS(suffix, Int)                                                                \
+  GEMMATE_TYPED(S, suffix, Int, float, CUDA_R_32F, CUBLAS_COMPUTE_32F)                             \
+  GEMMATE_TYPED(D, suffix, Int, double, CUDA_R_64F, CUBLAS_COMPUTE_64F)                            \
+  GEMMATE_ENTRY(                                                                                   \
+      cublasSgemmEx##suffix, Int,                                                                  \
+      (const float* alpha, const void* A, cudaDataType Atype, Int lda, const void* B,              \
+       cudaDataType Btype, Int ldb, const float* beta, void* C, cudaDataType Ctype, Int ldc),      \
+      (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0, 1, CUBLAS_COMPUTE_32F),  \
+      alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc)                                    \
+  GEMMATE_ENTRY(                                                                                   \
+      cublasGemmEx##suffix, Int,                                                                   \
+      (const void* alpha, const void* A, cudaDataType Atype, Int lda, const void* B,               \
+       cudaDataType Btype, Int ldb, const void* beta, void* C, cudaDataType Ctype, Int ldc,        \
+       cublasComputeType_t computeType, cublasGemmAlgo_t algo),                                    \
+      (alpha, A, Atype, lda, 0, B, Btype, ldb, 0, beta, C, Ctype, ldc, 0, 1, computeType, algo),   \
+      alpha, A, Atype, lda, B, Btype, ldb, beta, C, Ctype, ldc, computeType, algo)                 \
+  GEMMATE_ENTRY(cublasGemmStridedBatchedEx##suffix, Int,                                           \
                 (const void* alpha, const void* A, cudaDataType Atype, Int lda, long long strideA, \
-                 const void* B, cudaDataType Btype, Int ldb, long long strideB, const void* beta, \
-                 void* C, cudaDataType Ctype, Int ldc, long long strideC, Int batchCount,         \
-                 cublasComputeType_t computeType, cublasGemmAlgo_t algo),                         \
-                (alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc,      \
-                 strideC, batchCount, computeType, algo),                                         \
-                alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc,       \
+                 const void* B, cudaDataType Btype, Int ldb, long long strideB, const void* beta,  \
+                 void* C, cudaDataType Ctype, Int ldc, long long strideC, Int batchCount,          \
+                 cublasComputeType_t computeType, cublasGemmAlgo_t algo),                          \
+                (alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc,       \
+                 strideC, batchCount, computeType, algo),                                          \
+                alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB, beta, C, Ctype, ldc,        \
                 strideC, batchCount, computeType, algo)
 
 GEMMATE_CUBLAS(, int)

@@ -88,15 +88,27 @@ class Matmul {
     read_steps(b);
     read_steps(d);
     if (!read_) return unreadable;
-    const BlasCall call = {a.type == CUDA_R_64F ? DType::f64 : DType::f32, by_columns,
-                           form_of(a_form_), form_of(b_form_), shape_.m, shape_.n, shape_.k,
-                           scalar_at(alpha, a.type), a_data, a.stride, b_data, b.stride,
-                           scalar_at(beta, a.type), d_data, d.stride};
+    const BlasCall call = {a.type == CUDA_R_64F ? DType::f64 : DType::f32,
+                           by_columns,
+                           form_of(a_form_),
+                           form_of(b_form_),
+                           shape_.m,
+                           shape_.n,
+                           shape_.k,
+                           scalar_at(alpha, a.type),
+                           a_data,
+                           a.stride,
+                           b_data,
+                           b.stride,
+                           scalar_at(beta, a.type),
+                           d_data,
+                           d.stride};
     adds_c_ = call.beta != 0;
     if (adds_c_ && c_data != d_data) return separate_c;
-    return offer_to_gpu({call, stream, bias_, shape_.batch, a.step, b.step, d.step,
-                         [](const void* self) { return Matmul(*static_cast<const Matmul*>(self)).check_rest(); },
-                         this, spoiled});
+    return offer_to_gpu(
+        {call, stream, bias_, shape_.batch, a.step, b.step, d.step,
+         [](const void* self) { return Matmul(*static_cast<const Matmul*>(self)).check_rest(); },
+         this, spoiled});
   }
 
  private:
@@ -182,10 +194,9 @@ class Matmul {
 
   bool has_ordinary_options(cudaDataType_t type) const {
     Room<cublasLtMatmulDescOpaque_t> fresh{};
-    constexpr std::uint64_t known =
-        mask_of(CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB,
-                CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
-                CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
+    constexpr std::uint64_t known = mask_of(
+        CUBLASLT_MATMUL_DESC_TRANSA, CUBLASLT_MATMUL_DESC_TRANSB, CUBLASLT_MATMUL_DESC_EPILOGUE,
+        CUBLASLT_MATMUL_DESC_BIAS_POINTER, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE);
     return site_.make_options(fresh.data(), sizeof fresh, compute_, type) == 0 &&
            is_otherwise_new(site_.get_option, options_, fresh.data(), known);
   }

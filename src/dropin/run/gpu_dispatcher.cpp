@@ -53,9 +53,21 @@ GpuDispatcher::Kind GpuDispatcher::kind_of(const GpuOffer& offer) {
     const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(data) | 32;
     return data != nullptr ? static_cast<std::int64_t>(address & -address) : 0;
   };
-  return {call.m, call.n, call.k, size_of(call.type), call.a_form, call.b_form, call.lda, call.ldb,
-          call.ldc, alignment(call.a), alignment(call.b), alignment(call.c), alignment(offer.bias),
-          call.beta != 0, offer.batch > 1 ? 1 + (offer.a_step | offer.b_step | offer.c_step) % 8 : 0};
+  return {call.m,
+          call.n,
+          call.k,
+          size_of(call.type),
+          call.a_form,
+          call.b_form,
+          call.lda,
+          call.ldb,
+          call.ldc,
+          alignment(call.a),
+          alignment(call.b),
+          alignment(call.c),
+          alignment(offer.bias),
+          call.beta != 0,
+          offer.batch > 1 ? 1 + (offer.a_step | offer.b_step | offer.c_step) % 8 : 0};
 }
 
 Refusal GpuDispatcher::earlier_refusal(const Kind& kind) {

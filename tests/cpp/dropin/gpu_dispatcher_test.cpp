@@ -133,9 +133,21 @@ TEST_F(Dispatching, RandomCallsMeanWhatTheyDoInCublas) {
         }
       }
     }
-    const BlasCall call = {DType::f32, by_columns, turn_a ? transposed : as_stored,
-                           turn_b ? transposed : as_stored, m, n, k, 3, a.data(), lda, b.data(),
-                           ldb, beta, c.data(), ldc};
+    const BlasCall call = {DType::f32,
+                           by_columns,
+                           turn_a ? transposed : as_stored,
+                           turn_b ? transposed : as_stored,
+                           m,
+                           n,
+                           k,
+                           3,
+                           a.data(),
+                           lda,
+                           b.data(),
+                           ldb,
+                           beta,
+                           c.data(),
+                           ldc};
     ASSERT_STREQ(dispatcher.take({call, nullptr, biased ? bias.data() : nullptr, batch, a_step,
                                   b_step, c_step, nullptr, nullptr, &spoiled}),
                  nullptr);

@@ -42,7 +42,8 @@ TEST_P(Float32Accuracy, IsThatOfSgemm) {
     GEMMATE_SKIP_UNLESS_REQUIRED("cuda", "this build has no cuBLAS");
   int layout = 0;
   for (const auto [m, n, k] : std::vector<std::array<std::int64_t, 3>>{{1024, 1024, 16},
-                                                                       {2048, 2048, 128}, {2048, 2048, 256},
+                                                                       {2048, 2048, 128},
+                                                                       {2048, 2048, 256},
                                                                        {256, 256, 784},
                                                                        {1024, 1024, 512},
                                                                        {2049, 2047, 515},
@@ -140,8 +141,8 @@ TEST_F(Float32, TheEndsOfTheRangeAreKept) {
                           {0x1p127F, 0x1p-9F, 0x1p127F},
                           {0x1p127F, 0x1p127F, std::numeric_limits<float>::infinity()},
                           {0, 3, 0}}) {
-    const GemmOp op =
-        product<float>(1024, 1024, 512, [&](int side, auto, auto) { return side == 0 ? each.a : each.b; });
+    const GemmOp op = product<float>(
+        1024, 1024, 512, [&](int side, auto, auto) { return side == 0 ? each.a : each.b; });
     EXPECT_TRUE(contains(multiply(op, "hopper"), "split"));
     EXPECT_EQ(std::ranges::count(read(op.c), each.c), 1024 * 1024) << each.a << " x " << each.b;
   }

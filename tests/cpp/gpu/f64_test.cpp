@@ -35,8 +35,11 @@ TEST_P(Float64Accuracy, IsThatOfDgemm) {
   if (!has_kernel("cublas", Precision::f64))
     GEMMATE_SKIP_UNLESS_REQUIRED("cuda", "this build has no cuBLAS");
   int layout = 0;
-  for (const auto [m, n, k] : std::vector<std::array<std::int64_t, 3>>{
-           {2048, 2048, 128}, {256, 256, 784}, {2049, 2047, 515}, {1537, 1539, 4099}, {300, 411, 16001}}) {
+  for (const auto [m, n, k] : std::vector<std::array<std::int64_t, 3>>{{2048, 2048, 128},
+                                                                       {256, 256, 784},
+                                                                       {2049, 2047, 515},
+                                                                       {1537, 1539, 4099},
+                                                                       {300, 411, 16001}}) {
     const GemmOp op = product(m, n, k, kind(GetParam()), layout++ % 4);
     const SampledReference reference(*device_, *stream_, op, 128);
     multiply(op, "cublas");
@@ -89,8 +92,10 @@ TEST_F(Float64, MmaGivesTheBitsOfWgmma) {
 
 TEST_F(Float64, ALargeProductGoesInPanels) {
   if (device_->free_memory() < std::int64_t{8} << 30) GTEST_SKIP() << "this GPU is too small";
-  const MatrixView a = matrix(DType::f64, 9001, 20011);
-  const MatrixView b = matrix(DType::f64, 20011, 12007);
+  // Panels grow with the GPU's memory.
+  const std::int64_t k = 20011 * (1 + device_->free_memory() / (std::int64_t{81} << 30));
+  const MatrixView a = matrix(DType::f64, 9001, k);
+  const MatrixView b = matrix(DType::f64, k, 12007);
   stream_->run(RandomFillOp{a, 1, Distribution::normal});
   stream_->run(RandomFillOp{b, 2, Distribution::normal});
   const GemmOp op{a, b, matrix(DType::f64, 9001, 12007), Precision::f64};

@@ -65,7 +65,8 @@ std::vector<Real> OnGpu::read(ConstMatrixView matrix) {
   std::vector<Real> host(matrix.rows * matrix.cols);
   const std::int64_t bytes = std::ssize(host) * size_of(dtype_of<Real>());
   const Buffer dense = device_->allocate(bytes);
-  stream_->run(ConvertOp{matrix, {dense.get(), dtype_of<Real>(), matrix.rows, matrix.cols, matrix.cols}});
+  stream_->run(
+      ConvertOp{matrix, {dense.get(), dtype_of<Real>(), matrix.rows, matrix.cols, matrix.cols}});
   stream_->copy(host.data(), dense.get(), bytes);
   stream_->synchronize();
   return host;

@@ -53,7 +53,8 @@ class OnGpu : public ::testing::Test {
     const MatrixView b = matrix(type, k, n, layout % 2 == 1, 1);
     fill(a, [&](std::int64_t row, std::int64_t col) { return kind(0, row, col); });
     fill(b, [&](std::int64_t row, std::int64_t col) { return kind(1, col, row); });
-    return {a, b, matrix(type, m, n, false, 1), type == DType::f64 ? Precision::f64 : Precision::f32};
+    return {a, b, matrix(type, m, n, false, 1),
+            type == DType::f64 ? Precision::f64 : Precision::f32};
   }
 
   /// Runs `op` over a C of NaN and a dirty workspace, and returns the plan's description.

@@ -20,7 +20,8 @@ template <class Real>
 const std::map<std::string, InputKind<Real>>& input_kinds() {
   static constexpr auto uniform = [](int key, std::int64_t line, std::int64_t k) {
     constexpr int digits = std::numeric_limits<Real>::digits;
-    return std::ldexp(static_cast<Real>(random_bits(key, line << 32 | k) >> (64 - digits)), -digits);
+    return std::ldexp(static_cast<Real>(random_bits(key, line << 32 | k) >> (64 - digits)),
+                      -digits);
   };
   static constexpr auto normal = [](int side, std::int64_t line, std::int64_t k) {
     return std::sqrt(-2 * std::log(1 - uniform(side, line, k))) *
@@ -62,8 +63,8 @@ const std::map<std::string, InputKind<Real>>& input_kinds() {
         {"wildly_scaled_elements", scaled_elements(30)},
         {"rectified",
          [](int side, auto line, auto k) { return std::max<Real>(normal(side, line, k), 0); }},
-        {"one_outlier",
-         [](int side, auto line, auto k) { return normal(side, line, k) * (k == side ? 1e12F : 1); }},
+        {"one_outlier", [](int side, auto line,
+                           auto k) { return normal(side, line, k) * (k == side ? 1e12F : 1); }},
         {"weight_gradient", weight_gradient(90)},
         {"vanishing_gradient", weight_gradient(145)},
         {"banded",

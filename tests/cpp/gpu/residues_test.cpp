@@ -54,7 +54,8 @@ int moduli_for(const Lines& a, const Lines& b) {
 /// The length must be a multiple of 4.
 double emulated(const std::vector<double>& row, const std::vector<double>& col, int moduli) {
   const Basis& basis = tables.basis(moduli);
-  const std::array shifts = {survey_of(row).line().shift(basis), survey_of(col).line().shift(basis)};
+  const std::array shifts = {survey_of(row).line().shift(basis),
+                             survey_of(col).line().shift(basis)};
   std::vector<int> sums(moduli);
   for (std::size_t k = 0; k < row.size(); k += 4) {
     std::array<Integer<3>, 8> integers{};
@@ -64,7 +65,8 @@ double emulated(const std::vector<double>& row, const std::vector<double>& col, 
     }
     for (int plane = 0; plane < moduli; ++plane) {
       const auto bytes = [&](int first) {
-        return bits_as<std::array<std::int8_t, 4>>(tables.moduli[plane].signed_residues(&integers[first]));
+        return bits_as<std::array<std::int8_t, 4>>(
+            tables.moduli[plane].signed_residues(&integers[first]));
       };
       for (int i = 0; i < 4; ++i) sums[plane] += bytes(0)[i] * bytes(4)[i];
     }
@@ -89,13 +91,15 @@ TEST(Residues, AreThoseOfTheNumber) {
   std::mt19937_64 random(1);
   for (int trial = 0; trial < 2000; ++trial) {
     const auto word = static_cast<std::int32_t>(trial < 2 ? (1U << 31) - trial : random());
-    const double x = std::ldexp(static_cast<double>(static_cast<std::int64_t>(random())), -trial % 70);
+    const double x =
+        std::ldexp(static_cast<double>(static_cast<std::int64_t>(random())), -trial % 70);
     const int shift = trial % 31;
     const auto whole = static_cast<__int128_t>(std::round(std::ldexp(x, shift)));
     for (const Modulus& modulus : tables.moduli) {
       const int p = static_cast<int>(modulus.value());
       ASSERT_EQ(modulus.residue(Integer<1>{static_cast<std::uint32_t>(word)}), (word % p + p) % p);
-      ASSERT_EQ(modulus.residue(scaled_integer(x, shift)), static_cast<int>(whole % p + p) % p) << x;
+      ASSERT_EQ(modulus.residue(scaled_integer(x, shift)), static_cast<int>(whole % p + p) % p)
+          << x;
     }
   }
 }
@@ -116,7 +120,8 @@ TEST(Residues, GiveTheRoundedProductOfWholeNumbers) {
       exact += __int128_t{x} * y;
     }
     ASSERT_EQ(emulated(row, col, least_moduli + trial % 7),
-              std::ldexp(static_cast<double>(exact), trial % 800 - 400)) << trial;
+              std::ldexp(static_cast<double>(exact), trial % 800 - 400))
+        << trial;
   }
 }
 
@@ -192,7 +197,8 @@ TEST_P(EmulatedFloat64, IsAsAccurateAsASumInFloat64) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Host, EmulatedFloat64, ::testing::ValuesIn(test::input_kind_names<double>()),
+INSTANTIATE_TEST_SUITE_P(Host, EmulatedFloat64,
+                         ::testing::ValuesIn(test::input_kind_names<double>()),
                          [](const auto& info) { return info.param; });
 
 }  // namespace

@@ -21,7 +21,6 @@ constexpr double tile_cycles = 220;
 constexpr double hopper_cycles = 800;  // barriers and tensor maps
 constexpr double cluster_cycles = 700;
 constexpr double part_cycles = 155;  // for each split, in the kernel that sums them
-constexpr double memory_bytes_per_cycle = 10.2;
 constexpr double cache_bytes_per_cycle = 90;
 constexpr double straddling_bytes_per_cycle = 24;
 constexpr double load_bytes_per_cycle = 39;  // without TMA
@@ -58,7 +57,8 @@ Tiling forced_tiling(const char* text, ProductSize size, std::span<const TileSha
 
 }  // namespace
 
-double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling, const Rates& rates) {
+double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling,
+                     const Rates& rates) {
   const TileShape& tile = tiling.tile;
   const std::int64_t blocks = round_up(ceil_div(size.m, tile.rows), tiling.cluster_rows) *
                               round_up(ceil_div(size.n, tile.cols), tiling.cluster_cols) *
@@ -84,7 +84,7 @@ double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tilin
   const double operand_bytes =
       (static_cast<double>(size.m) / rates.repeats_in_a + static_cast<double>(size.n)) *
       static_cast<double>(size.k) * rates.operand_bytes;
-  const double memory = operand_bytes / (memory_bytes_per_cycle * gpu.multiprocessors);
+  const double memory = operand_bytes / (gpu.memory_bytes_per_cycle * gpu.multiprocessors);
   const double store = area * rates.sum_bytes / store_bytes_per_cycle;
 
   double cycles = launch_cycles + std::max(work, memory) + 0.08 * std::min(work, memory) +
@@ -116,7 +116,7 @@ int finishing_lanes(const GpuTraits& gpu, std::int64_t elements, int splits) {
 }
 
 double streaming_cycles(const GpuTraits& gpu, double bytes) {
-  return launch_cycles + bytes / (memory_bytes_per_cycle * gpu.multiprocessors);
+  return launch_cycles + bytes / (gpu.memory_bytes_per_cycle * gpu.multiprocessors);
 }
 
 Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const TileShape> shapes,

@@ -47,7 +47,8 @@ struct Tiling {
 };
 
 /// The time under a model of waves, arithmetic and traffic, for m, n and k above 0.
-double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling, const Rates& rates);
+double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling,
+                     const Rates& rates);
 
 /// The cheapest tiling under that model.
 /// GEMMATE_GPU_TILING=shape,cluster_rows,cluster_cols,splits overrides it, as far as that can run.

@@ -32,10 +32,22 @@ template <bool built = has_mma>
 CoreRates measure_rates(const GpuTraits& gpu) {
   if constexpr (built) {
     if (gpu.matrix_cores) {
-      return {measure_f64_rate(gpu), measure_f32_rate(gpu), measure_f16_rate(gpu), measure_int8_rate(gpu)};
+      return {measure_f64_rate(gpu), measure_f32_rate(gpu), measure_f16_rate(gpu),
+              measure_int8_rate(gpu)};
     }
   }
   return {};
+}
+
+/// For each multiprocessor. Memory moves data twice in each of its cycles.
+double peak_bytes_per_cycle(const GpuTraits& gpu) {
+  const auto attribute = [&](cudaDeviceAttr which) {
+    int value = 0;
+    check(cudaDeviceGetAttribute(&value, which, gpu.index), "describe a device");
+    return static_cast<double>(value);
+  };
+  return 2 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) /
+         8 / attribute(cudaDevAttrClockRate) / gpu.multiprocessors;
 }
 
 bool sums_in_f64(const GemmOp& op) {
@@ -74,7 +86,8 @@ KernelChoice any_split(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan
   if constexpr (built) {
     if (!split_is_accurate(op)) return unsplit;
     return choose_split_f16(
-        gpu, op, plan, bf16_parts_are_small(op) ? choose_split_bf16(gpu, op, plan, unsplit) : unsplit);
+        gpu, op, plan,
+        bf16_parts_are_small(op) ? choose_split_bf16(gpu, op, plan, unsplit) : unsplit);
   }
   return unsplit;
 }
@@ -88,7 +101,8 @@ KernelChoice any_mma_split(const GpuTraits& gpu, const GemmOp& op) {
 template <bool built = has_hopper>
 KernelChoice any_hopper(const GpuTraits& gpu, const GemmOp& op) {
   if constexpr (built) {
-    return op.precision == Precision::f32 ? any_split(gpu, op, plan_hopper_parts) : choose_hopper(gpu, op);
+    return op.precision == Precision::f32 ? any_split(gpu, op, plan_hopper_parts)
+                                          : choose_hopper(gpu, op);
   }
   throw RunError("this build has no Hopper kernels");
 }
@@ -96,18 +110,23 @@ KernelChoice any_hopper(const GpuTraits& gpu, const GemmOp& op) {
 template <bool built = has_mma, bool built_for_hopper = has_hopper>
 KernelChoice any_ozaki(const GpuTraits& gpu, const GemmOp& op) {
   if constexpr (built_for_hopper) {
-    if (gpu.hopper) return ozaki::choose(gpu, op, ozaki::plan_hopper_bytes, choose_unsplit(gpu, op));
+    if (gpu.hopper)
+      return ozaki::choose(gpu, op, ozaki::plan_hopper_bytes, choose_unsplit(gpu, op));
   }
-  if constexpr (built) return ozaki::choose(gpu, op, ozaki::plan_mma_bytes, choose_unsplit(gpu, op));
+  if constexpr (built)
+    return ozaki::choose(gpu, op, ozaki::plan_mma_bytes, choose_unsplit(gpu, op));
   throw RunError("this build has no mma kernels");
 }
 
 /// For f64 and f32: the native arithmetic, or its emulation on narrower tensor cores.
 KernelChoice choose_native_or_emulated(const GpuTraits& gpu, const GemmOp& op) {
   const bool f64 = op.precision == Precision::f64;
-  KernelChoice native = f64 || gpu.hopper ? choose_unsplit(gpu, op) : choose_register_tiled(gpu, op);
+  KernelChoice native =
+      f64 || gpu.hopper ? choose_unsplit(gpu, op) : choose_register_tiled(gpu, op);
   if (!gpu.matrix_cores) return native;
-  KernelChoice emulated = f64 ? any_ozaki(gpu, op) : gpu.hopper ? any_hopper(gpu, op) : any_mma_split(gpu, op);
+  KernelChoice emulated = f64          ? any_ozaki(gpu, op)
+                          : gpu.hopper ? any_hopper(gpu, op)
+                                       : any_mma_split(gpu, op);
   if (emulated.kernel == choose_unsplit(gpu, op).kernel) return native;
 
   // The model has an H100's rates, so another card's own may be the limit.
@@ -115,7 +134,7 @@ KernelChoice choose_native_or_emulated(const GpuTraits& gpu, const GemmOp& op) {
   const double arithmetic = static_cast<double>(m * n) * static_cast<double>(k) /
                             ((f64 ? gpu.rates.f64 : gpu.rates.f32) * gpu.multiprocessors);
   emulated.gain = std::max(native.cycles, arithmetic) / emulated.cycles;
-  // It has an H100's memory too, so elsewhere a small gain may be none.
+  // The model is fitted only to Hopper's f32 split, so elsewhere a small gain may be none.
   return emulated.gain > (gpu.hopper && !f64 ? 1 : 1.15) ? emulated : native;
 }
 
@@ -127,7 +146,8 @@ std::optional<KernelChoice> fused_optimizer_in_f32(const GpuTraits& gpu,
     if (op.gradient.epilogue.alpha == 0 || !split_is_accurate(op.gradient) ||
         !bf16_parts_are_small(op.gradient))
       return std::nullopt;
-    KernelChoice choice = choose_split_bf16(gpu, op.gradient, plan_hopper_parts, choose_unsplit(gpu, op.gradient));
+    KernelChoice choice =
+        choose_split_bf16(gpu, op.gradient, plan_hopper_parts, choose_unsplit(gpu, op.gradient));
     choice.run = [multiply = choice.run, update = op.update](Launcher& launcher, Guard guard) {
       multiply(launcher, guard);
       launch(launcher, update);
@@ -145,8 +165,11 @@ void find_features(GpuTraits& gpu, const DeviceProperties& properties) {
   choose_features(gpu, {properties.major * 10 + properties.minor, code.ptxVersion, has_mma,
                         has_hopper, switch_of("GEMMATE_GPU_HOPPER").value_or(true)});
   gpu.rates = measure_rates(gpu);
-  // A multiprocessor of an H100 has 128, and an H20's about 3.
-  gpu.fast_f64 = switch_of("GEMMATE_GPU_FAST_F64").value_or(gpu.rates.f64 > 16) && gpu.matrix_cores;
+  // A multiprocessor of an H100 has 128, and a GeForce card's 2.
+  if (const auto fast = switch_of("GEMMATE_GPU_FAST_F64")) gpu.rates.f64 = *fast ? 128 : 2;
+  gpu.fast_f64 = gpu.rates.f64 > 16 && gpu.matrix_cores;
+  if (const double peak = peak_bytes_per_cycle(gpu); peak > 0)
+    gpu.memory_bytes_per_cycle = 0.8 * peak;
 }
 
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {

@@ -42,11 +42,12 @@ const CudaDriver driver = {
     .context_device = [](CUdevice* device) { return give(device, 0); },
     .device_attribute =
         [](int* value, CUdevice_attribute which, CUdevice) {
-          return give(value, std::map<int, int>{
-                                 {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
-                                 {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
-                                 {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1980000},
-                                 {CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO, 2}}[which]);
+          return give(value,
+                      std::map<int, int>{
+                          {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
+                          {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
+                          {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1980000},
+                          {CU_DEVICE_ATTRIBUTE_SINGLE_TO_DOUBLE_PRECISION_PERF_RATIO, 2}}[which]);
         },
     .primary_state = [](CUdevice, unsigned*, int* active) { return give(active, gpu.primary); },
     .retain_primary = [](CUcontext* context, CUdevice) { return give(context, nullptr); },
@@ -58,7 +59,8 @@ const CudaDriver driver = {
           gpu.out_of_pool += !gpu.full;
           return allocate(address, bytes);
         },
-    .free_to_pool = [](CUdeviceptr, CUstream) { return give(&gpu.out_of_pool, gpu.out_of_pool - 1); },
+    .free_to_pool = [](CUdeviceptr,
+                       CUstream) { return give(&gpu.out_of_pool, gpu.out_of_pool - 1); },
     .exchange_capture_mode = [](CUstreamCaptureMode*) { return CUDA_SUCCESS; },
     .capture_info =
         [](CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
@@ -68,10 +70,8 @@ const CudaDriver driver = {
           return give(status,
                       *id != 0 ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE);
         },
-    .create_user_object =
-        [](CUuserObject*, void* data, CUhostFn destroy, unsigned, unsigned) {
-          return give(&gpu.user_object, [=] { destroy(data); });
-        },
+    .create_user_object = [](CUuserObject*, void* data, CUhostFn destroy, unsigned,
+                             unsigned) { return give(&gpu.user_object, [=] { destroy(data); }); },
     .retain_user_object =
         [](CUgraph graph, CUuserObject, unsigned, unsigned) {
           reinterpret_cast<FakeStream*>(graph)->kept.push_back(gpu.user_object);

@@ -22,12 +22,13 @@ KernelChoice choose_hopper(const GpuTraits& gpu, const GemmOp& op) {
                                                 ? kernels_of<BFloat16>()
                                                 : kernels_of<Half>();
   const Tiling tiling = hopper_tiling(gpu, op, shapes_of(kernels), 1);
-  const KernelChoice choice = {"hopper", tiling.cycles + repacking_cycles(gpu, op, k_major_only),
-          [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
-            const Operand a = prepare_operand(launcher, op.a, k_major_only, guard);
-            const Operand b = prepare_operand(launcher, op.b.transposed(), k_major_only, guard);
-            launch_hopper(launcher, kernel, op, tiling, {{a}}, {{b}}, guard);
-          }};
+  const KernelChoice choice = {
+      "hopper", tiling.cycles + repacking_cycles(gpu, op, k_major_only),
+      [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
+        const Operand a = prepare_operand(launcher, op.a, k_major_only, guard);
+        const Operand b = prepare_operand(launcher, op.b.transposed(), k_major_only, guard);
+        launch_hopper(launcher, kernel, op, tiling, {{a}}, {{b}}, guard);
+      }};
   const auto turning = k_major_only ? choose_hopper_turning(gpu, op) : std::nullopt;
   return turning && turning->cycles < choice.cycles ? *turning : choice;
 }

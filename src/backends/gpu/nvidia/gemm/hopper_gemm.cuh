@@ -14,8 +14,7 @@ namespace gemmate::gpu {
 /// The first step has only `slices`. `meanwhile` runs while the tensor cores are busy.
 template <class Block, bool AKMajor, bool BKMajor, class Sum, class Meanwhile>
 __device__ __forceinline__ void sum_tile(RingReader<Block>& ring, int steps, int slices,
-                                         Sum (&sums)[Block::cols / 2],
- const Meanwhile& meanwhile) {
+                                         Sum (&sums)[Block::cols / 2], const Meanwhile& meanwhile) {
   using T = typename Block::Element;
   // The first wgmma stands alone: in a loop, ptxas would make all of them wait for each other.
   const auto first = ring.acquire();
@@ -83,7 +82,8 @@ __device__ __forceinline__ void consume(const HopperProduct& product, const Memb
     if (!more) return;
 
     if constexpr (Block::planes > 1) {
-      unscale<Block::planes, Block::cols>(product.a.largest, product.b.largest, product.output.c, sums, top, corner.x);
+      unscale<Block::planes, Block::cols>(product.a.largest, product.b.largest, product.output.c,
+                                          sums, top, corner.x);
     }
     if (can_hold && product.defer) {
       deferred.hold(sums, top, corner.x);

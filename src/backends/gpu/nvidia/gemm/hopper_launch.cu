@@ -77,7 +77,8 @@ HopperOperand boxes_of(bool k_major, int part_lines, int depth = 64) {
 }
 
 HopperOperand describe(const PlanarOperand& operand, Precision precision, int part_lines) {
-  HopperOperand described = boxes_of(operand.planes.front().k_major, part_lines, precision == Precision::tf32 ? 32 : 64);
+  HopperOperand described =
+      boxes_of(operand.planes.front().k_major, part_lines, precision == Precision::tf32 ? 32 : 64);
   described.largest = operand.largest;
   CUtensorMap* map = described.planes;
   for (const Operand& plane : operand.planes) *map++ = map_of(plane, precision, described.box_rows);

@@ -131,8 +131,8 @@ class BoxCopy {
 
   __device__ void start(unsigned stage, int k, const Barrier& landed) const {
     if (!exists_) return;
-    copy_box(stage + offset_, *map_, k_major_ ? line_ : k + (tile_row_ & (Block::depth - 1)), k_major_ ? k : line_,
-             landed, sharers_);
+    copy_box(stage + offset_, *map_, k_major_ ? line_ : k + (tile_row_ & (Block::depth - 1)),
+             k_major_ ? k : line_, landed, sharers_);
   }
 
   __device__ void start(unsigned stage, int k, const Barrier& landed,

@@ -62,8 +62,9 @@ __device__ __forceinline__ void store_transposed(const Output& output, const flo
       }
     }
     __syncwarp();
-    store_as<float, 4>(output, StagedQuads<float>{&patch[lane / 4][lane % 4], 8 * 5,
-                                                  top + turn * 32 + lane / 4, 8, left + lane % 4 * 4, split});
+    store_as<float, 4>(
+        output, StagedQuads<float>{&patch[lane / 4][lane % 4], 8 * 5, top + turn * 32 + lane / 4, 8,
+                                   left + lane % 4 * 4, split});
     __syncwarp();
   }
 }
@@ -93,6 +94,9 @@ __global__ void __launch_bounds__(Block::threads, 1)
       const auto [a, b] = ring.acquire();
       unsigned slices[4][4];
       read_turned(slices, a, warp);
+#pragma unroll
+      for (auto& slice : slices) pin(slice);
+      pin(sums);
       wgmma_begin();
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) wgmma_from_registers(sums, slices[slice], b, slice);
@@ -115,7 +119,10 @@ __global__ void __launch_bounds__(Block::threads, 1)
 template <int Cols>
 KernelOf<TurningProduct> turning_kernel(double efficiency) {
   using Block = TurningBlock<Cols>;
-  return {{Block::rows, Cols, Block::depth, efficiency}, Block::threads, Block::shared_bytes, turning_gemm<Block>};
+  return {{Block::rows, Cols, Block::depth, efficiency},
+          Block::threads,
+          Block::shared_bytes,
+          turning_gemm<Block>};
 }
 
 }  // namespace
@@ -130,7 +137,8 @@ std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const Ge
   if (of_a + of_b == 0) return std::nullopt;
   const bool transposed = of_b > of_a;
   const GemmOp done =
-      transposed ? GemmOp{op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision} : op;
+      transposed ? GemmOp{op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision}
+                 : op;
 
   const std::vector kernels = {turning_kernel<256>(0.96), turning_kernel<192>(0.93),
                                turning_kernel<128>(0.88), turning_kernel<64>(0.68)};
@@ -142,7 +150,8 @@ std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const Ge
     launcher.note(tiling.describe());
     with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {
       const HopperProduct product = hopper_product(done, tiling, {{a}}, {{b}}, output);
-      launcher.launch(kernel.function, hopper_grid(gpu, product, kernel.threads, kernel.shared_bytes),
+      launcher.launch(kernel.function,
+                      hopper_grid(gpu, product, kernel.threads, kernel.shared_bytes),
                       {product, transposed});
     });
   };

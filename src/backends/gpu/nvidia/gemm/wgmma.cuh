@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <type_traits>
 
@@ -42,10 +43,10 @@ __device__ __forceinline__ void pin(float (&sums)[Count]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
-template <int Count>
-__device__ __forceinline__ void pin(int (&sums)[Count]) {
+template <std::integral Word, int Count>
+__device__ __forceinline__ void pin(Word (&words)[Count]) {
 #pragma unroll
-  for (int& sum : sums) asm volatile("" : "+r"(sum)::"memory");
+  for (Word& word : words) asm volatile("" : "+r"(word)::"memory");
 }
 
 // The instruction names each of its registers.
@@ -101,8 +102,8 @@ __device__ __forceinline__ void pin(int (&sums)[Count]) {
 /// Starts the product of `Slices` slices of the tiles at `a` and `b`, which have four. It is added
 /// to `sums` if `accumulate`, and else replaces them. With sums of int, the tiles hold int8.
 template <class T, bool AKMajor, bool BKMajor, int Slices, class Sum, int Count>
-__device__ __forceinline__ void wgmma_slices(Sum (&sums)[Count], unsigned a, unsigned b,
-                                             int first, bool accumulate) {
+__device__ __forceinline__ void wgmma_slices(Sum (&sums)[Count], unsigned a, unsigned b, int first,
+                                             bool accumulate) {
   static_assert(Count % 32 == 0 && Count <= 128);
   static_assert(sizeof(T) == 2 || (AKMajor && BKMajor), "only 16-bit tiles can be turned");
 #pragma unroll
@@ -119,7 +120,8 @@ __device__ __forceinline__ void wgmma_slices(Sum (&sums)[Count], unsigned a, uns
 
 /// Adds one slice in tf32, of which each warp holds A's 16 lines as mma.sync would.
 template <int Count>
-__device__ __forceinline__ void wgmma_from_registers(float (&sums)[Count], const unsigned (&a)[4], unsigned b, int slice) {
+__device__ __forceinline__ void wgmma_from_registers(float (&sums)[Count], const unsigned (&a)[4],
+                                                     unsigned b, int slice) {
   static_assert(Count % 32 == 0 && Count <= 128);
   const std::uint64_t b_slice = describe_slice<true>(b, slice);
   GEMMATE_WGMMA_FROM_REGISTERS(32, "m64n64", "{%32, %33, %34, %35}, %36");

@@ -43,9 +43,9 @@ ByteProduct plan_hopper_bytes(const GpuTraits& gpu, ProductSize size) {
   const Tiling tiling{.tile = {Block::rows, Block::cols, Block::depth},
                       .cluster_rows = size.m > Block::rows ? 2 : 1};
   // wgmma has twice the rate that the probe finds for mma.sync.
-  const double cycles = tiling_cycles(gpu, {size.m * least_moduli, size.n, size.k / 2}, tiling,
-                                      {gpu.rates.int8, sizeof(BytePair), 1, true});
-  return {cycles, [=](Launcher& launcher, const Operand& a, const Operand& b, int planes, Sums sums) {
+  const double cycles = byte_cycles(gpu, size, tiling, {gpu.rates.int8, sizeof(BytePair), 1, true});
+  return {cycles,
+          [=](Launcher& launcher, const Operand& a, const Operand& b, int planes, Sums sums) {
             Tiling all = tiling;
             all.splits = planes;
             const GemmOp in_pairs{.a = {.cols = a.depth},

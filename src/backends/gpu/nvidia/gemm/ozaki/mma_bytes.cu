@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(Block::threads, 1) multiply_bytes(const Argume
 
 ByteProduct plan_mma_bytes(const GpuTraits& gpu, ProductSize size) {
   const Tiling tiling{.tile = {Block::rows, Block::cols, Block::depth_bytes / 2, 0.9}};
-  const double cycles = tiling_cycles(gpu, {size.m * least_moduli, size.n, size.k / 2}, tiling,
-                                      {gpu.rates.int8 / 2, sizeof(BytePair), 1});
-  return {cycles, [=](Launcher& launcher, const Operand& a, const Operand& b, int planes, Sums sums) {
+  const double cycles = byte_cycles(gpu, size, tiling, {gpu.rates.int8 / 2, sizeof(BytePair), 1});
+  return {cycles,
+          [=](Launcher& launcher, const Operand& a, const Operand& b, int planes, Sums sums) {
             Tiling all = tiling;
             all.splits = planes;
             const TileOrder order({a.lines, b.lines, a.depth}, all);

@@ -90,7 +90,8 @@ __global__ void __launch_bounds__(threads) sample(const __grid_constant__ Survey
   const auto share = [&](int side, int k) {
     const ConstMatrixView& elements = job.both[side].elements;
     const auto line = static_cast<int>((random_bits(side, blockIdx.x) >> 32) * elements.rows >> 32);
-    return job.both[side].lines[line].share(static_cast<const double*>(elements.data)[line * elements.row_stride + k * elements.col_stride]);
+    return job.both[side].lines[line].share(static_cast<const double*>(
+        elements.data)[line * elements.row_stride + k * elements.col_stride]);
   };
   const auto depth = static_cast<int>(job.both[0].elements.cols);
   const int run = ceil_div(depth, threads);
@@ -111,8 +112,9 @@ __global__ void __launch_bounds__(threads) sample(const __grid_constant__ Survey
 __global__ void judge(const __grid_constant__ Surveying job) {
   const auto& [a, b] = job.both;
   await_previous_kernel();
-  const float allowed = allowed_error(job.verdict->squared_errors,
-                                      static_cast<float>(a.elements.rows * b.elements.rows), a.elements.cols);
+  const float allowed =
+      allowed_error(job.verdict->squared_errors,
+                    static_cast<float>(a.elements.rows * b.elements.rows), a.elements.cols);
   job.verdict->moduli = moduli_needed(tables, job.verdict->least_overlap, allowed);
 }
 
@@ -208,7 +210,8 @@ std::int64_t residue_bytes(ProductSize panel) {
 
 std::int64_t workspace_limit(const GpuTraits& gpu) { return gpu.memory_bytes / 16; }
 
-/// The part of C that is done at once. Rows go first, since A is reduced anew for each panel across.
+/// The part of C that is done at once. Rows go first, since A is reduced anew for each panel
+/// across.
 ProductSize panel_of(const GpuTraits& gpu, ProductSize size) {
   constexpr std::int64_t least_side = 256;
   while (residue_bytes(size) > workspace_limit(gpu) && std::max(size.m, size.n) > least_side) {
@@ -229,7 +232,8 @@ Source source_of(Launcher& launcher, ConstMatrixView elements, Line* lines, std:
 }
 
 Sums sums_of(const Source& a, const Source& b) {
-  return {.rows = a.padded_lines(), .cols = b.padded_lines(), .a_lines = a.lines, .b_lines = b.lines};
+  return {
+      .rows = a.padded_lines(), .cols = b.padded_lines(), .a_lines = a.lines, .b_lines = b.lines};
 }
 
 void find_moduli(Launcher& launcher, const GemmOp& op, const ByteProduct& product, Line* lines,
@@ -276,7 +280,8 @@ void multiply_panels(Launcher& launcher, const GemmOp& op, const ByteProduct& pr
 
 }  // namespace
 
-KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan, const KernelChoice& fallback) {
+KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan,
+                    const KernelChoice& fallback) {
   const ProductSize size = padded(op);
   const auto [m, n, k] = size;
   if (k > most_depth || (m + n) * k > workspace_limit(gpu)) return fallback;
@@ -301,10 +306,12 @@ KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan, c
   const auto panels = across * static_cast<double>(ceil_div(m, panel.m));
   // Converting takes about as long again as its bytes take to move.
   constexpr int each_element = 2 * (8 + least_moduli);
-  const double cycles =
-      moving((m + n) * k, 17) + 6 * moving(0, 0) + across * moving(panel.n * k, each_element) +
-      panels * (moving(panel.m * k, each_element) + product.cycles * (1 + 1.0 / least_moduli) +
-                moving(panel.m * panel.n, each_element));
+  // With few lines, the survey cannot fill the chip.
+  const std::int64_t surveyed = std::max<std::int64_t>(m + n, line_group * gpu.multiprocessors);
+  const double cycles = moving(surveyed * k, 17) + 6 * moving(0, 0) +
+                        across * moving(panel.n * k, each_element) +
+                        panels * (moving(panel.m * k, each_element) + product.cycles +
+                                  moving(panel.m * panel.n, each_element));
   return {"ozaki", cycles, run};
 }
 

@@ -42,9 +42,17 @@ struct Sums {
 
 /// `a` and `b` are lines of BytePair, each with `planes` runs of k after one another.
 struct ByteProduct {
-  double cycles;  ///< for the least number of moduli
+  double cycles;  ///< see `byte_cycles`
   std::function<void(Launcher&, const Operand& a, const Operand& b, int planes, Sums)> run;
 };
+
+/// Of the product of magnitudes, and those of the least number of moduli.
+inline double byte_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling,
+                          const Rates& rates) {
+  const std::int64_t rows = round_up(size.m, tiling.tile.rows);
+  return tiling_cycles(gpu, {rows, size.n, size.k / 2}, tiling, rates) +
+         tiling_cycles(gpu, {rows * least_moduli, size.n, size.k / 2}, tiling, rates);
+}
 
 /// Sizes are padded.
 ByteProduct plan_mma_bytes(const GpuTraits& gpu, ProductSize size);
@@ -53,6 +61,7 @@ ByteProduct plan_hopper_bytes(const GpuTraits& gpu, ProductSize size);
 using BytesPlanner = decltype(&plan_mma_bytes);
 
 /// f64 from int8 products where the device finds that as accurate as DGEMM, else as `fallback`.
-KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan, const KernelChoice& fallback);
+KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan,
+                    const KernelChoice& fallback);
 
 }  // namespace gemmate::gpu::ozaki

@@ -41,6 +41,14 @@ GEMMATE_HD std::uint32_t add_byte_products(std::uint32_t x, std::uint32_t y, std
 #endif
 }
 
+GEMMATE_HD int leading_zeros(std::uint32_t word) {
+#if defined(__CUDA_ARCH__)
+  return __clz(static_cast<int>(word));
+#else
+  return std::countl_zero(word);
+#endif
+}
+
 class Modulus {
  public:
   constexpr Modulus() = default;
@@ -160,7 +168,8 @@ struct Tables {
   constexpr const Basis& basis(int count) const { return bases[count - least_moduli]; }
 };
 
-/// `x` 2^`shift`, to the nearest integer, which must be under 2^95. A denormal is taken for 2^-1023.
+/// `x` 2^`shift`, to the nearest integer, which must be under 2^95. A denormal is taken for
+/// 2^-1023.
 GEMMATE_HD Integer<3> scaled_integer(double x, int shift) {
   const auto bits = bits_as<std::uint64_t>(x);
   const int left = static_cast<int>(bits >> 52 & 0x7FF) - 1075 + shift;
@@ -194,14 +203,15 @@ class Remainders {
     const bool negative = total[4] >> 31 != 0;
     if (negative) total = Basis::negated(total);
 
-    // Three words from the first that is not zero hold more than a mantissa. The rest only break ties.
+    // Three words from the first that is not zero hold more than a mantissa. The rest only break
+    // ties.
     int exponent = 64 - shift;
     for (int turn = 0; turn < 2; ++turn) {
       if (total[4] != 0) break;
       total = {0, total[0], total[1], total[2], total[3]};
       exponent -= 32;
     }
-    const int spare = std::countl_zero(total[4]);
+    const int spare = leading_zeros(total[4]);
     const std::uint64_t rest = std::uint64_t{total[2]} << spare;
     const bool inexact = (static_cast<std::uint32_t>(rest) | total[1] | total[0]) != 0;
     const std::uint64_t leading =

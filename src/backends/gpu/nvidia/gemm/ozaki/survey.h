@@ -130,7 +130,8 @@ GEMMATE_HD float allowed_error(const std::array<float, Count>& samples, float el
 GEMMATE_HD int moduli_needed(const Tables& tables, float least_overlap, float allowed_error) {
   for (int count = least_moduli; count <= most_moduli; ++count) {
     // A scaled line has at least half the limit's norm. Each element is off by 1 / sqrt(12).
-    const auto half_limit = bits_as<float>((tables.basis(count).most_norm + (126 << size_bits)) << 3);
+    const auto half_limit =
+        bits_as<float>((tables.basis(count).most_norm + (126 << size_bits)) << 3);
     if (half_limit * allowed_error * least_overlap >= 0.408F) return count;
   }
   return 0;

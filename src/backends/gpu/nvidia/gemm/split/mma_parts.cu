@@ -31,11 +31,15 @@ struct PartsArguments {
 
 /// Tensor cores round toward zero, so they sum only one step's 32 terms, and the high parts'
 /// product apart from the small cross terms. The plain cores add the steps, rounding to nearest.
+/// Three parts serve sums of few terms, where a second rounding in each step would show, so their
+/// cross terms gather in `kept`.
 template <class T, int Planes, int Across>
-__device__ __forceinline__ void add_step(float* sums, const Fragment<T> (&a)[Planes][2],
+__device__ __forceinline__ void add_step(float* sums, float* kept,
+                                         const Fragment<T> (&a)[Planes][2],
                                          const Fragment<T> (&b)[Across][Planes][2]) {
   float high[Across * 8] = {};
-  float cross[Across * 8] = {};
+  float own[Across * 8] = {};
+  float* const cross = Planes == 3 ? kept : own;
 #pragma unroll
   for (int slice = 0; slice < 2; ++slice) {
 #pragma unroll
@@ -50,14 +54,16 @@ __device__ __forceinline__ void add_step(float* sums, const Fragment<T> (&a)[Pla
       }
     }
   }
-  constexpr float cross_scale = Planes == 3 ? 1 : 1 / low_part_scale;
 #pragma unroll
-  for (int i = 0; i < Across * 8; ++i) sums[i] += fmaf(cross[i], cross_scale, high[i]);
+  for (int i = 0; i < Across * 8; ++i) {
+    sums[i] += Planes == 3 ? high[i] : fmaf(own[i], 1 / low_part_scale, high[i]);
+  }
 }
 
 template <class Block, bool AKMajor, bool BKMajor, int Count, int... Plane>
-__device__ __forceinline__ void multiply_parts(const PartsArguments& product, const TilePlace& place,
-                                               unsigned ring, unsigned warp_row, unsigned warp_col,
+__device__ __forceinline__ void multiply_parts(const PartsArguments& product,
+                                               const TilePlace& place, unsigned ring,
+                                               unsigned warp_row, unsigned warp_col,
                                                float (&sums)[Count],
                                                std::integer_sequence<int, Plane...>) {
   using T = typename Block::Element;
@@ -89,6 +95,7 @@ __device__ __forceinline__ void multiply_parts(const PartsArguments& product, co
     advance(writing);
   };
 
+  float cross[Count] = {};
 #pragma unroll 1
   for (int stage = 0; stage < Block::stages - 1; ++stage) fetch();
 #pragma unroll 1
@@ -111,7 +118,14 @@ __device__ __forceinline__ void multiply_parts(const PartsArguments& product, co
       Fragment<T> a[Block::planes][2];
       read.template operator()<ATile, true>(a, i * 16);
       if (i == 0) fetch();
-      add_step(sums + i * across * 8, a, b);
+      add_step(sums + i * across * 8, cross + i * across * 8, a, b);
+    }
+    if (Block::planes == 3 && (step % 16 == 15 || step + 1 == place.steps)) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) {
+        sums[i] += cross[i];
+        cross[i] = 0;
+      }
     }
   }
 }

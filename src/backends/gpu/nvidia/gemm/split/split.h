@@ -30,8 +30,10 @@ PartsProduct plan_hopper_parts(const GpuTraits& gpu, const GemmOp& op, int parts
 using PartsPlanner = decltype(&plan_mma_parts);
 
 /// f32 as three f16 products where the device finds that safe, else as `fallback`.
-KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan, const KernelChoice& fallback);
+KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan,
+                              const KernelChoice& fallback);
 /// f32 as six bf16 products where the device finds that safe, else as `fallback`.
-KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan, const KernelChoice& fallback);
+KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan,
+                               const KernelChoice& fallback);
 
 }  // namespace gemmate::gpu

@@ -102,8 +102,8 @@ __global__ void __launch_bounds__(threads) judge(const __grid_constant__ Sources
 
 }  // namespace
 
-KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op,
-                               PartsPlanner plan, const KernelChoice& fallback) {
+KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan,
+                               const KernelChoice& fallback) {
   const auto [m, n, k] = size_of_product(op);
   const PartsProduct product = plan(gpu, op, 3);
   const auto run = [=](Launcher& launcher, Guard guard) {

@@ -213,8 +213,8 @@ void split_and_multiply(Launcher& launcher, const GemmOp& op, const PartsProduct
 
 }  // namespace
 
-KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op,
-                              PartsPlanner plan, const KernelChoice& fallback) {
+KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan,
+                              const KernelChoice& fallback) {
   const auto [m, n, k] = size_of_product(op);
   const PartsProduct product = plan(gpu, op, 2);
   const auto run = [=](Launcher& launcher, Guard) {
