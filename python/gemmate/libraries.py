@@ -74,9 +74,10 @@ class _Torch(Library):
         return torch.to_dlpack(array), stream
 
     def selecting(self, array: Any) -> AbstractContextManager[Any]:
-        if not array.is_cuda:
+        torch = sys.modules["torch"]
+        if not array.is_cuda or array.get_device() == torch._C._cuda_getDevice():
             return _NO_CHANGE
-        return sys.modules["torch"].cuda.device(array.get_device())  # type: ignore[no-any-return]
+        return torch.cuda.device(array.get_device())  # type: ignore[no-any-return]
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
         return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))

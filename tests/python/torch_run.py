@@ -103,13 +103,13 @@ def check_graphs_keep_their_workspace():
 
 def check_threads_with_their_own_streams_and_gpus():
     def work(index):
-        with torch.cuda.device(index % torch.cuda.device_count()):
-            with torch.cuda.stream(torch.cuda.Stream()):
-                a, b = torch.zeros(2, 2560, 2560, device="cuda")
-                torch.cuda._sleep(10**7)  # A product on another stream would see the zeros.
-                a.normal_(), b.normal_()
-                for found in [a @ b for _ in range(8)]:
-                    assert_close(found, exact(a, b), index)
+        gpu = index % torch.cuda.device_count()
+        with torch.cuda.device(gpu), torch.cuda.stream(torch.cuda.Stream()):
+            a, b = torch.zeros(2, 2560, 2560, device="cuda")
+            torch.cuda._sleep(10**7)  # A product on another stream would see the zeros.
+            a.normal_(), b.normal_()
+            for found in [a @ b for _ in range(8)]:
+                assert_close(found, exact(a, b), index)
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <charconv>
 #include <cstdlib>
 #include <string_view>
@@ -50,11 +51,14 @@ class Selection final : public Interface {
   DeviceScope scope_;
 };
 
+std::atomic<int> openings = 0;
+
 class GpuDevice final : public Device {
  public:
   GpuDevice(int index, const DeviceProperties& properties)
       : info_(info_of(index, properties)),
         gpu_{.index = index,
+             .opening = ++openings,
              .multiprocessors = properties.multiProcessorCount,
              .shared_bytes = static_cast<int>(properties.sharedMemPerBlockOptin),
              .memory_bytes = static_cast<std::int64_t>(properties.totalGlobalMem)} {

@@ -14,15 +14,24 @@ namespace gemmate::gpu {
 namespace {
 
 // The limit belongs to the kernel, so lowering it would break an earlier plan that needs more.
-void raise_shared_limit(const GpuTraits& gpu, const void* kernel, int bytes) {
+void set_shared_memory(const GpuTraits& gpu, const void* kernel, int bytes) {
+  struct Setting {
+    int limit = 0;
+    int opening = -1;
+  };
   static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, int> limits;
+  static std::map<std::pair<int, const void*>, Setting> settings;
   const std::lock_guard lock(mutex);
-  int& limit = limits[{gpu.index, kernel}];
+  Setting& setting = settings[{gpu.index, kernel}];
+  if (setting.opening == gpu.opening && bytes <= setting.limit) return;
+  const int limit = std::max(setting.limit, bytes);
   check(GEMMATE_GPU(FuncSetAttribute)(kernel, GEMMATE_GPU(FuncAttributeMaxDynamicSharedMemorySize),
-                                      std::max(limit, bytes)),
+                                      limit),
         "load a kernel");
-  limit = std::max(limit, bytes);
+  check(GEMMATE_GPU(FuncSetAttribute)(
+            kernel, GEMMATE_GPU(FuncAttributePreferredSharedMemoryCarveout), gpu.shared_percent),
+        "load a kernel");
+  setting = {limit, gpu.opening};
 }
 
 }  // namespace
@@ -74,13 +83,7 @@ void Launcher::launch_untyped(const void* kernel, const Grid& grid, void* argume
     throw InputError(concat("this GPU cannot run ", grid.blocks, " blocks with ",
                             format_bytes(grid.shared_bytes), " of shared memory"));
   }
-  if (rehearsal()) {
-    raise_shared_limit(gpu_, kernel, grid.shared_bytes);
-    check(GEMMATE_GPU(FuncSetAttribute)(
-              kernel, GEMMATE_GPU(FuncAttributePreferredSharedMemoryCarveout), gpu_.shared_percent),
-          "load a kernel");
-    return;
-  }
+  if (rehearsal()) return set_shared_memory(gpu_, kernel, grid.shared_bytes);
   check(launch_kernel(kernel, dim3(grid.blocks), dim3(grid.threads), grid.shared_bytes,
                       grid.cluster, gpu_.early_launch, stream_, &arguments),
         "launch a kernel");

@@ -15,6 +15,7 @@ struct CoreRates {
 /// What planning needs to know of one GPU, and of the code that was built for it.
 struct GpuTraits {
   int index = 0;
+  int opening = 0;  ///< new each time that a GPU is opened, since it may have been reset
   int multiprocessors = 1;
   int wave_lanes = 32;
   int shared_bytes = 0;       ///< the most that one block may use

@@ -135,7 +135,7 @@ Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const Til
     const std::int64_t tiles = ceil_div(size.m, tile.rows) * ceil_div(size.n, tile.cols);
     // Splitting is for filling the chip; this also bounds the workspace.
     const std::int64_t limit =
-        std::clamp<std::int64_t>(4L * gpu.multiprocessors / tiles, 1, most_splits);
+        std::clamp<std::int64_t>(std::min(4L * gpu.multiprocessors / tiles, steps), 1, most_splits);
     for (const auto& [rows, cols] : std::span(clusters).first(rates.clusters ? 3 : 1)) {
       for (int splits = 1; splits <= limit; ++splits) {
         if (whole_splits(steps, splits) != splits) continue;
