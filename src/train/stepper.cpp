@@ -1,6 +1,7 @@
 #include "train/stepper.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 #include <optional>
@@ -36,6 +37,13 @@ int slots_for(std::int64_t batch_steps, bool resident) {
 // the driver's threads or each other, for a whole time slice.
 int loader_threads(int threads) { return threads - threads / 4; }
 
+// Adam divides by the gradient's noise, which is greater in a rank's few rows, so an average of
+// local steps falls short of an exact step by about this factor. The bound keeps a rank stable.
+double local_adam_factor(const std::vector<std::int64_t>& split) {
+  const double squares = std::inner_product(split.begin(), split.end(), split.begin(), 0.0);
+  return std::min(std::reduce(split.begin(), split.end(), 0.0) / std::sqrt(squares), 2.0);
+}
+
 }  // namespace
 
 Stepper::Stepper(const SyncContext& sync, ExecutionContext& context, Replica& replica,
@@ -45,6 +53,7 @@ Stepper::Stepper(const SyncContext& sync, ExecutionContext& context, Replica& re
       context_(context),
       replica_(replica),
       schedule_(config, samples.size()),
+      is_local_adam_(sync.when.is_local() && config.optimizer == Optimizer::adamw),
       order_(samples.size(), random_key(config, RandomUse::shuffling), config.shuffle,
              samples.weights),
       granule_(replica.network().spec().granule()),
@@ -71,6 +80,7 @@ Work Stepper::run(const std::vector<std::int64_t>& split, std::int64_t first_ste
   const std::int64_t ahead = metrics_.steps_ahead();
   set_group(ranks_with_rows(split), 0);
   policy_->set_split(split);
+  step_factor_ = is_local_adam_ ? local_adam_factor(split) : 1;
   const bool alone = group_.size() == 1;
   if (steps > ahead) {
     start_batches(plan_batches(split, first_step + ahead, steps - ahead),
@@ -171,7 +181,8 @@ Delivery Stepper::load(const StepBatch& batch) {
     batch_rows_.insert(batch_rows_.end(), rows.begin(), rows.end());
     // A probe's rate is 0. Learning one batch over and over would turn units off, and a CPU, which
     // skips zeros, would seem faster than it is.
-    const StepScalars scalars = batch.probes ? StepScalars{} : schedule_.scalars(step);
+    StepScalars scalars = batch.probes ? StepScalars{} : schedule_.scalars(step);
+    scalars.step_size *= step_factor_;
     batch_scalars_.emplace_back(scalars).first_row = batch.first_row;
   }
   return loader_.load(batch_rows_, batch_scalars_);

@@ -60,6 +60,8 @@ class Stepper {
   ExecutionContext& context_;
   Replica& replica_;
   StepSchedule schedule_;
+  bool is_local_adam_;
+  double step_factor_ = 1;
   SampleOrder order_;
   std::int64_t granule_;    // see NetworkSpec
   std::int64_t most_rows_;  // in a microbatch

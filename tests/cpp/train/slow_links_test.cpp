@@ -34,6 +34,35 @@ TEST(SlowLinks, AveragingEveryStepOfPlainSgdIsTheExactSum) {
   EXPECT_EQ(alone.local_steps, 0);
 }
 
+// Adam's first step moves a weight by the rate, on all ranks alike if their gradients agree in
+// sign.
+TEST(SlowLinks, AdamsLocalStepsAreLongerByHowEvenlyTheRowsAreShared) {
+  const Dataset data = make_data(64, 0);
+  TrainConfig config = sending("1", 32);
+  config.steps = 1;
+  config.weight_decay = 0;
+  const auto weights_after = [&](int ranks, const char* shares, double rate) {
+    config.balance = Balance::parse(shares);
+    config.learning_rate = rate;
+    return train_on(ranks, data, config).state.model.layers.back().weight;
+  };
+  const Matrix before = weights_after(1, "even", 0);
+  for (const auto& [ranks, shares, factor] : {std::tuple(1, "even", 1.0),
+                                              {2, "even", std::sqrt(2.0)},
+                                              {2, "3,1", 4 / std::sqrt(10.0)},
+                                              {5, "even", 2.0}}) {
+    const Matrix after = weights_after(ranks, shares, 0.01);
+    double longest = 0;
+    for (std::int64_t i = 0; i < after.rows(); ++i) {
+      for (std::int64_t j = 0; j < after.cols(); ++j) {
+        longest =
+            std::max(longest, std::abs(element(after.view(), i, j) - element(before.view(), i, j)));
+      }
+    }
+    EXPECT_NEAR(longest, 0.01 * factor, 1e-5) << ranks << " ranks, " << shares;
+  }
+}
+
 TEST(SlowLinks, EveryRecipeLearnsInEveryPrecision) {
   const Dataset data = make_data(300, 100);
   for (const Precision precision : {Precision::f32, Precision::bf16}) {
