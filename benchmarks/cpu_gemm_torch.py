@@ -1,4 +1,4 @@
-"""gemmate.matmul beside torch.mm on all cores: MKL in f32, and oneDNN in bf16."""
+"""gemmate.matmul beside torch.mm on all cores: MKL in f32 and f64, and oneDNN in bf16."""
 
 import argparse
 import statistics
@@ -17,8 +17,9 @@ def seconds(product: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def compare(size: int, dtype: torch.dtype, rounds: int) -> str:
-    a, b, c = (torch.randn(size, size).to(dtype) for _ in range(3))
+def compare(shape: str, dtype: torch.dtype, rounds: int) -> str:
+    m, n, k = map(int, (shape.split(",") * 3)[:3])
+    a, b, c = (torch.randn(sides).to(dtype) for sides in ((m, k), (k, n), (m, n)))
     sides: dict[str, Callable[[], object]] = {
         "gemmate": lambda: gemmate.matmul(a, b, out=c),
         "torch": lambda: torch.mm(a, b, out=c),
@@ -31,15 +32,18 @@ def compare(size: int, dtype: torch.dtype, rounds: int) -> str:
         if not error < 30 * torch.finfo(torch.float32).eps + torch.finfo(dtype).eps:
             raise SystemExit(f"{name} is wrong: its relative error is {error}")
     turns = [[seconds(product) for product in sides.values()] for _ in range(rounds)]
-    ours, theirs = (2e-9 * size**3 / statistics.median(side) for side in zip(*turns, strict=True))
-    return f"{dtype}: gemmate {ours:,.0f}, PyTorch {theirs:,.0f} GFLOP/s, ratio {ours / theirs:.2f}"
+    ours, theirs = (2e-9 * m * n * k / statistics.median(side) for side in zip(*turns, strict=True))
+    ratio = statistics.median(theirs / ours for ours, theirs in turns)
+    return f"{shape} {dtype}: gemmate {ours:,.0f}, PyTorch {theirs:,.0f} GFLOP/s, ratio {ratio:.2f}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--size", type=int, default=4096)
+    parser.add_argument("--size", nargs="+", default=["4096"], help="each N or M,N,K")
+    parser.add_argument("--types", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--rounds", type=int, default=9)
     flags = parser.parse_args()
     print(f"PyTorch {torch.__version__} on {torch.get_num_threads()} threads")
-    for dtype in (torch.float32, torch.bfloat16):
-        print(compare(flags.size, dtype, flags.rounds))
+    for name in flags.types:
+        for size in flags.size:
+            print(compare(size, getattr(torch, name), flags.rounds))

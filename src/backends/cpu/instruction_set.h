@@ -74,6 +74,8 @@ struct MicroKernel {
   /// For a row-major A and at most `narrow->tile_cols` columns.
   const MicroKernel* narrow = nullptr;
   bool reads_b_in_place = false;
+  /// So fast that whatever comes from beyond L2 holds it up, as a matrix unit is.
+  bool is_bound_by_memory = false;
   /// For measuring the peak; see simd/peak.h. Null if the tiles use other units.
   std::int64_t (*multiply_add_in_registers)(std::int64_t rounds) = nullptr;
 };

@@ -205,16 +205,21 @@ void BlockedGemm::multiply_block(const Block& block, std::byte* workspace) const
     strip.rows = strip.b_copy != nullptr ? kernel_.tile_rows
                                          : strip_rows(rows.count - row, kernel_.tile_rows);
     if (row + strip.rows > packed_rows) {
-      const std::int64_t count = std::min(packing_rows, rows.count - packed_rows);
+      const std::int64_t count = std::min(
+          kernel_.is_bound_by_memory ? kernel_.tile_rows : packing_rows, rows.count - packed_rows);
       kernel_.pack_a(source.block(packed_rows, 0, count, depth.count),
                      packed.block(packed_rows, 0, count, depth.count).data, a_stride_);
       packed_rows += count;
     }
     if (blocking_.prefetch_a && strip.b_copy == nullptr) {
-      strip.ahead.first = advanced(strip.a, strip.rows * a_row_bytes);
-      strip.ahead.runs = std::min(strip.rows, packed_rows - row - strip.rows);
-      strip.ahead.run_bytes = depth.count * size_of(a.type);
-      strip.ahead.stride_bytes = a_row_bytes;
+      const std::int64_t next = row + strip.rows;
+      const bool unpacked =
+          kernel_.is_bound_by_memory && next >= packed_rows && source.col_stride == 1;
+      const ConstMatrixView& from = unpacked ? source : a;
+      strip.ahead.stride_bytes = from.row_stride * size_of(from.type);
+      strip.ahead.first = advanced(from.data, next * strip.ahead.stride_bytes);
+      strip.ahead.runs = std::min(strip.rows, (unpacked ? rows.count : packed_rows) - next);
+      strip.ahead.run_bytes = depth.count * size_of(from.type);
     }
     kernel_.multiply(strip);
     if (finishes) {

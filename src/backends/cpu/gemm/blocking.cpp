@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <limits>
 
@@ -103,6 +104,14 @@ Packing choose_b_packing(const GemmOp& op, const MicroKernel& kernel, const Shar
 
 void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share& share,
                        Blocking& blocking) {
+  if (kernel.is_bound_by_memory) {
+    // The largest block that leaves room for the A and C that pass through, and about square.
+    const std::int64_t elements = caches().l2 / 2 / share.element;
+    const auto side = static_cast<std::int64_t>(std::sqrt(elements));
+    blocking.depth = even_block(share.depth, side + side / 16, kernel.depth_grain);
+    blocking.cols = even_block(share.cols, elements / blocking.depth, kernel.tile_cols);
+    return;
+  }
   const std::int64_t strips = ceil_div(share.rows, kernel.tile_rows);
   const bool from_memory = b_is_in_memory(share);
   // The strip of A and one panel of B are a little over L1: deeper blocks write C less often.
@@ -182,8 +191,14 @@ Blocking choose_blocking(const GemmOp& op, const MicroKernel& kernel, int thread
   blocking.pack_b = choose_b_packing(op, kernel, share);
   choose_block_of_b(op, kernel, share, blocking);
   // These bound the workspace.
-  blocking.rows = even_block(share.rows, blocking.fused ? 2048 : 1024, kernel.tile_rows);
+  const bool tall = blocking.fused || kernel.is_bound_by_memory;
+  blocking.rows = even_block(share.rows, tall ? 2048 : 1024, kernel.tile_rows);
   blocking.chunk_cols = even_block(share.cols, blocking.fused ? share.cols : 1024, blocking.cols);
+  if (kernel.is_bound_by_memory) {
+    blocking.prefetch_a = true;
+    blocking.prefetch_c = blocking.fused || share.depth > blocking.depth;
+    return blocking;
+  }
   blocking.prefetch_a = !blocking.prefetch_b && kernel.depth_grain == 1 &&
                         (blocking.pack_a || op.a.col_stride == 1) &&
                         blocking.rows * blocking.depth * share.element > caches().resident;

@@ -23,7 +23,35 @@ struct alignas(64) TileConfiguration {
 // GCC's intrinsics do not tell the optimiser which memory they touch.
 void fence() { asm volatile("" ::: "memory"); }
 
-void sum_tile(const Strip& strip, const BFloat16* b, float* out, std::int64_t stride, bool add) {
+// Brings a strip's lookahead into L2, a few cache lines at each of the strip's steps.
+class Prefetcher {
+ public:
+  explicit Prefetcher(const Strip& strip)
+      : ahead_(strip.ahead),
+        bytes_a_step_(ahead_.runs * ahead_.run_bytes /
+                          ((strip.cols + side - 1) / side * (strip.depth / side) + 1) +
+                      1) {}
+
+  void step() {
+    if (ahead_.runs <= 0) return;
+    const auto* run = static_cast<const char*>(ahead_.first);
+    for (const std::int64_t end = done_ + bytes_a_step_; done_ < end; done_ += 64) {
+      __builtin_prefetch(run + done_, 0, 2);
+    }
+    if (done_ < ahead_.run_bytes) return;
+    done_ = 0;
+    ahead_.first = run + ahead_.stride_bytes;
+    --ahead_.runs;
+  }
+
+ private:
+  Strip::Lookahead ahead_;
+  std::int64_t bytes_a_step_;
+  std::int64_t done_ = 0;  // of the present run
+};
+
+[[gnu::always_inline]] inline void sum_tile(const Strip& strip, const BFloat16* b, float* out,
+                                            std::int64_t stride, bool add, Prefetcher& prefetcher) {
   const std::int64_t out_bytes = stride * 4;
   float* lower = out + half * stride;
   fence();
@@ -50,6 +78,7 @@ void sum_tile(const Strip& strip, const BFloat16* b, float* out, std::int64_t st
     _tile_loadd(5, a + half * a_stride, a_stride * 2);
     _tile_dpbf16ps(2, 5, 6);
     _tile_dpbf16ps(3, 5, 7);
+    prefetcher.step();
   }
   _tile_stored(0, out, out_bytes);
   _tile_stored(1, out + half, out_bytes);
@@ -66,14 +95,15 @@ void multiply_by_tiles(const Strip& strip) {
   const bool only_sums = strip.ending.only_sums() && strip.rows == side;
   const auto* b = static_cast<const BFloat16*>(strip.b);
   alignas(64) float sums[side * side];
+  Prefetcher prefetcher(strip);
   for (std::int64_t col = 0; col < strip.cols; col += side, b += strip.b_panel_stride) {
     if (strip.ahead.c) prefetch_tile<Floats, 2>(strip, strip.c, col + side);
     if (only_sums && col + side <= strip.cols) {
       sum_tile(strip, b, static_cast<float*>(strip.c) + col, strip.c_row_stride,
-               strip.ending.beta != 0);
+               strip.ending.beta != 0, prefetcher);
       continue;
     }
-    sum_tile(strip, b, sums, side, false);
+    sum_tile(strip, b, sums, side, false, prefetcher);
     strip.cols - col > half ? store_tile<Floats, 2>(strip, sums, side, col)
                             : store_tile<Floats, 1>(strip, sums, side, col);
   }
@@ -82,7 +112,10 @@ void multiply_by_tiles(const Strip& strip) {
 
 }  // namespace
 
-constinit const MicroKernel amx_kernel =
-    assemble_pair_kernel<Floats, side>(side, side, multiply_by_tiles);
+constinit const MicroKernel amx_kernel = [] {
+  MicroKernel kernel = assemble_pair_kernel<Floats, side>(side, side, multiply_by_tiles);
+  kernel.is_bound_by_memory = true;
+  return kernel;
+}();
 
 }  // namespace gemmate::cpu
