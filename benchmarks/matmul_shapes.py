@@ -28,7 +28,7 @@ PRECISIONS = {
 LAYERS = [(768, 2304), (768, 3072), (3072, 768), (768, 50304), (1024, 4096), (4096, 11008)]
 TILINGS = [
     f"{shape},{cluster},{splits}"
-    for shape, cluster, splits in product(range(5), ("1,1", "2,1", "1,2"), (1, 2, 3, 4))
+    for shape, cluster, splits in product(range(9), ("1,1", "2,1", "1,2"), (1, 2, 3, 4))
 ]
 
 Shape = tuple[int, int, int, str]  # m, n, k, and whether A and B are stored transposed
@@ -102,8 +102,7 @@ def compare(shape: Shape, precision: str, flags: argparse.Namespace) -> tuple[fl
     exact = a[::61].double() @ b.double()
     if not (c.isfinite().all() and (c[::61] - exact).norm() < tolerance * exact.norm()):
         raise SystemExit(f"gemmate is wrong on {shape} in {precision}")
-    theirs()
-    once = seconds(theirs)
+    once = min(seconds(theirs) for _ in range(4))
     calls = min(50, int(1e-3 / once) + 1)
     our_calls, their_calls = repeated(ours, calls), repeated(theirs, calls)
     their_graph = in_a_graph(their_calls)

@@ -166,6 +166,8 @@ class CuPy:
 def serve(library: Torch | CuPy) -> None:
     """Answers each line, a method and its arguments, with its number or the time of its work."""
     last, made = "", None
+    # Both sides take turns on one core, since a small product's time is the core's.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     for line in sys.stdin:
         if line != last:
             name, *arguments = json.loads(line)
@@ -193,7 +195,7 @@ class Pair:
             answers.append(float(server.stdout.readline()))
         return answers
 
-    def time(self, *request: object, rounds: int = 9) -> None:
+    def time(self, *request: object, rounds: int = 31) -> None:
         self.ask(*request)
         show(
             " ".join(map(str, [self.library, *request])),

@@ -63,7 +63,8 @@ void* find_function(const std::string& library, const char* name) {
 Launcher::Launcher(const GpuTraits& gpu, StreamHandle stream, std::byte* workspace)
     : gpu_(gpu), stream_(stream), workspace_(reinterpret_cast<std::uintptr_t>(workspace)) {}
 
-Launcher::Launcher(const GpuTraits& gpu) : gpu_(gpu), rehearsal_(true) {}
+Launcher::Launcher(const GpuTraits& gpu, std::vector<std::string>* notes)
+    : gpu_(gpu), rehearsal_(true), notes_(notes) {}
 
 void* Launcher::take(std::int64_t bytes) {
   const std::uintptr_t address = workspace_ + taken_;
@@ -71,10 +72,6 @@ void* Launcher::take(std::int64_t bytes) {
   most_taken_ = std::max(most_taken_, taken_);
   // A rehearsal has addresses but no memory.
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
-void Launcher::note(const std::string& text) {
-  if (rehearsal()) notes_.push_back(text);
 }
 
 void Launcher::launch_untyped(const void* kernel, const Grid& grid, void* arguments) {

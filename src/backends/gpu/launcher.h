@@ -10,6 +10,7 @@
 
 #include "backends/gpu/runtime.h"
 #include "backends/gpu/traits.h"
+#include "core/text.h"
 
 namespace gemmate::gpu {
 
@@ -55,11 +56,11 @@ struct Grid {
 };
 
 /// Starts kernels on a stream, and deals out a workspace to them. A plan is run once without a
-/// stream, as a rehearsal, to learn its workspace, load its kernels and describe itself.
+/// stream, as a rehearsal, to learn its workspace and load its kernels, or to describe itself.
 class Launcher {
  public:
   Launcher(const GpuTraits& gpu, StreamHandle stream, std::byte* workspace);
-  explicit Launcher(const GpuTraits& gpu);
+  explicit Launcher(const GpuTraits& gpu, std::vector<std::string>* notes = nullptr);
 
   const GpuTraits& gpu() const { return gpu_; }
   StreamHandle stream() const { return stream_; }
@@ -75,8 +76,10 @@ class Launcher {
   }
   std::int64_t workspace_bytes() const { return most_taken_; }
 
-  void note(const std::string& text);
-  const std::vector<std::string>& notes() const { return notes_; }
+  /// Adds to the plan's description, if that is asked for. Text takes longer than a launch.
+  void note(const auto&... parts) {
+    if (notes_ != nullptr) notes_->push_back(concat(parts...));
+  }
 
   template <class Arguments>
   void launch(void (*kernel)(Arguments), const Grid& grid,
@@ -94,7 +97,7 @@ class Launcher {
   std::uintptr_t workspace_ = 256;
   std::int64_t taken_ = 0;
   std::int64_t most_taken_ = 0;
-  std::vector<std::string> notes_;
+  std::vector<std::string>* notes_ = nullptr;
 };
 
 }  // namespace gemmate::gpu

@@ -99,7 +99,7 @@ class Tiles : public OnGpu, public ::testing::WithParamInterface<Precision> {
     std::vector<std::pair<std::string, std::string>> found;
     std::set<std::string> seen;
     for (const char* kernel : {"register_tiled", "mma_split", "mma", "ozaki", "hopper"}) {
-      for (int shape = 0; shape < 6 && has_kernel(kernel, op.precision); ++shape) {
+      for (int shape = 0; shape < 9 && has_kernel(kernel, op.precision); ++shape) {
         for (const char* rest : {"1,1,1", "1,1,3", "2,1,1", "1,2,2", "2,2,1"}) {
           const std::string tiling = concat(shape, ",", rest);
           const Setting forced("GEMMATE_GPU_TILING", tiling);

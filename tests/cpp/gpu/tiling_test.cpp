@@ -7,6 +7,7 @@
 #include <random>
 
 #include "core/numbers.h"
+#include "core/text.h"
 #include "gpu/fixtures.h"
 #include "support/errors.h"
 
@@ -94,7 +95,7 @@ TEST(Tiling, ClustersAreOnlyForKernelsThatHaveThem) {
 
 TEST(Tiling, AForcedSplitLeavesNoPartEmpty) {
   const Setting forced("GEMMATE_GPU_TILING", "9,1,1,4");
-  EXPECT_EQ(choose({64, 64, 5 * 64}).describe(), "64x64 tiles, k in 3 parts");
+  EXPECT_EQ(concat(choose({64, 64, 5 * 64})), "64x64 tiles, k in 3 parts");
 }
 
 TEST(Tiling, AMalformedSettingIsRefused) {

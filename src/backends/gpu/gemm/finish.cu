@@ -14,6 +14,7 @@ struct Finishing {
   std::int64_t split_stride;
   int count;
   int lanes;  ///< that share a quad
+  float scale;
 };
 
 template <class Out>
@@ -50,6 +51,7 @@ __global__ void __launch_bounds__(threads) finish(const Finishing job) {
     }
   }
   if (row >= c.rows || lane > 0) return;
+  for (Real& each : sum.at) each *= job.scale;
   staged[threadIdx.x] = sum;
   store_as<Out, 1>(job.output, StagedQuads<Real>{staged + threadIdx.x, 0, static_cast<int>(row), 0,
                                                  static_cast<int>(col), 0});
@@ -57,12 +59,14 @@ __global__ void __launch_bounds__(threads) finish(const Finishing job) {
 
 }  // namespace
 
-void finish_sums(Launcher& launcher, const Output& parts, int count, const Output& output) {
+void finish_sums(Launcher& launcher, const Output& parts, int count, const Output& output,
+                 float scale) {
   const int lanes = finishing_lanes(launcher.gpu(), output.c.rows * output.c.cols, count);
   const Grid grid{ceil_div(output.c.rows * ceil_div(output.c.cols, 4) * lanes, threads), threads};
   visit_float_type(output.c.type, [&]<class Out>(Out) {
-    launcher.launch(finish<Out>, grid,
-                    {output, parts.c.data, parts.c.row_stride, parts.split_stride, count, lanes});
+    launcher.launch(
+        finish<Out>, grid,
+        {output, parts.c.data, parts.c.row_stride, parts.split_stride, count, lanes, scale});
   });
 }
 

@@ -16,11 +16,15 @@ class ChosenPlan final : public KernelPlan {
     Launcher rehearsal(gpu_);
     choice_.run(rehearsal, {});
     workspace_bytes_ = rehearsal.workspace_bytes();
-    notes_ = join(rehearsal.notes());
   }
 
   std::string kernel() const override { return choice_.kernel; }
-  std::string describe() const override { return kernel() + (notes_.empty() ? "" : ": ") + notes_; }
+  std::string describe() const override {
+    std::vector<std::string> notes;
+    Launcher rehearsal(gpu_, &notes);
+    choice_.run(rehearsal, {});
+    return kernel() + (notes.empty() ? "" : ": ") + join(notes);
+  }
   std::int64_t workspace_bytes() const override { return workspace_bytes_; }
   double gain_over_native() const override { return choice_.gain; }
 
@@ -33,7 +37,6 @@ class ChosenPlan final : public KernelPlan {
   GpuTraits gpu_;
   KernelChoice choice_;
   std::int64_t workspace_bytes_ = 0;
-  std::string notes_;
 };
 
 Operand operand_of(ConstMatrixView stored, bool k_major) {
@@ -93,7 +96,7 @@ Output output_of(MatrixView c, const Epilogue& epilogue, Guard guard) {
 }
 
 void with_splits(Launcher& launcher, const GemmOp& op, int splits, Guard guard,
-                 const std::function<void(const Output&)>& multiply) {
+                 const std::function<void(const Output&)>& multiply, float parts_scale) {
   const Output output = output_of(op.c, op.epilogue, guard);
   if (splits == 1) return multiply(output);
   const MatrixView all =
@@ -101,7 +104,7 @@ void with_splits(Launcher& launcher, const GemmOp& op, int splits, Guard guard,
   Output parts = output_of(all.block(0, 0, op.c.rows, op.c.cols), {}, guard);
   parts.split_stride = op.c.rows * all.row_stride;
   multiply(parts);
-  finish_sums(launcher, parts, splits, output);
+  finish_sums(launcher, parts, splits, output, parts_scale);
 }
 
 KernelChoice choose_tiles(const GpuTraits& gpu, const GemmOp& op, const std::string& name,
@@ -109,7 +112,7 @@ KernelChoice choose_tiles(const GpuTraits& gpu, const GemmOp& op, const std::str
   const Tiling tiling = choose_tiling(gpu, size_of_product(op), shapes_of(kernels), rates);
   const TileOrder order(size_of_product(op), tiling);
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
-    launcher.note(tiling.describe());
+    launcher.note(tiling);
     const Operand a = prepare_operand(launcher, op.a, false, guard);
     const Operand b = prepare_operand(launcher, op.b.transposed(), false, guard);
     with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {

@@ -87,12 +87,14 @@ double repacking_cycles(const GpuTraits& gpu, const GemmOp& op, bool k_major_onl
 
 Output output_of(MatrixView c, const Epilogue& epilogue, Guard guard);
 
-/// Calls `multiply` with the op's own output, or with one for parts that are then summed.
+/// Calls `multiply` with the op's own output, or with one for parts that are then summed, and
+/// multiplied by `parts_scale`.
 void with_splits(Launcher& launcher, const GemmOp& op, int splits, Guard guard,
-                 const std::function<void(const Output&)>& multiply);
+                 const std::function<void(const Output&)>& multiply, float parts_scale = 1);
 
 /// Adds `count` matrices of sums in order, and stores the total through `output`'s epilogue.
-void finish_sums(Launcher& launcher, const Output& parts, int count, const Output& output);
+void finish_sums(Launcher& launcher, const Output& parts, int count, const Output& output,
+                 float scale = 1);
 
 /// The cheapest use of one of `kernels`.
 KernelChoice choose_tiles(const GpuTraits& gpu, const GemmOp& op, const std::string& name,

@@ -5,7 +5,10 @@
 #include <bit>
 #include <cstdlib>
 #include <limits>
+#include <map>
 #include <sstream>
+#include <tuple>
+#include <vector>
 
 #include "core/numbers.h"
 #include "core/text.h"
@@ -27,6 +30,7 @@ constexpr double load_bytes_per_cycle = 39;  // without TMA
 constexpr double store_bytes_per_cycle = 24;
 constexpr double lone_block_waves = 1.4;  // a small block needs a neighbour to hide its latencies
 constexpr double throttling = 0.2;        // wgmma on every multiprocessor lowers the clock
+constexpr std::size_t most_tilings_kept = 1024;
 constexpr int most_splits = 256;
 constexpr int least_shared_splits = 12;
 
@@ -53,6 +57,29 @@ Tiling forced_tiling(const char* text, ProductSize size, std::span<const TileSha
   tiling.tile = shapes[tiling.shape];
   tiling.splits = whole_splits(ceil_div(size.k, tiling.tile.depth), tiling.splits);
   return tiling;
+}
+
+Tiling cheapest_tiling(const GpuTraits& gpu, ProductSize size, std::span<const TileShape> shapes,
+                       const Rates& rates) {
+  constexpr std::array<std::array<int, 2>, 3> clusters = {{{1, 1}, {2, 1}, {1, 2}}};
+  Tiling best{.cycles = std::numeric_limits<double>::infinity()};
+  for (int shape = 0; shape < static_cast<int>(shapes.size()); ++shape) {
+    const TileShape& tile = shapes[shape];
+    const std::int64_t steps = ceil_div(size.k, tile.depth);
+    const std::int64_t tiles = ceil_div(size.m, tile.rows) * ceil_div(size.n, tile.cols);
+    // Splitting is for filling the chip; this also bounds the workspace.
+    const std::int64_t limit =
+        std::clamp<std::int64_t>(std::min(4L * gpu.multiprocessors / tiles, steps), 1, most_splits);
+    for (const auto& [rows, cols] : std::span(clusters).first(rates.clusters ? 3 : 1)) {
+      for (int splits = 1; splits <= limit; ++splits) {
+        if (whole_splits(steps, splits) != splits) continue;
+        Tiling tiling{shape, tile, rows, cols, splits};
+        tiling.cycles = tiling_cycles(gpu, size, tiling, rates);
+        if (tiling.cycles < best.cycles) best = tiling;
+      }
+    }
+  }
+  return best;
 }
 
 }  // namespace
@@ -88,7 +115,8 @@ double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tilin
   const double store = area * rates.sum_bytes / store_bytes_per_cycle;
 
   double cycles = launch_cycles + std::max(work, memory) + 0.08 * std::min(work, memory) +
-                  waves * tile_cycles + (hopper ? hopper_cycles + store : waves * store);
+                  waves * tile_cycles + (hopper ? hopper_cycles : 0) +
+                  (hopper && tile.holds_sums ? 1 : waves) * store;
   if (tiling.cluster() > 1) cycles += cluster_cycles;
   if (tiling.splits > 1) {
     const double part_bytes = static_cast<double>(size.m * size.n) * rates.sum_bytes;
@@ -100,10 +128,12 @@ double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tilin
   return cycles;
 }
 
-std::string Tiling::describe() const {
-  return concat(tile.rows, "x", tile.cols, " tiles",
-                cluster() > 1 ? concat(" in ", cluster_rows, "x", cluster_cols, " clusters") : "",
-                splits > 1 ? concat(", k in ", splits, " parts") : "");
+std::ostream& operator<<(std::ostream& out, const Tiling& tiling) {
+  out << tiling.tile.rows << "x" << tiling.tile.cols << " tiles";
+  if (tiling.cluster() > 1)
+    out << " in " << tiling.cluster_rows << "x" << tiling.cluster_cols << " clusters";
+  if (tiling.splits > 1) out << ", k in " << tiling.splits << " parts";
+  return out;
 }
 
 int finishing_lanes(const GpuTraits& gpu, std::int64_t elements, int splits) {
@@ -127,25 +157,21 @@ Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const Til
     return tiling;
   }
 
-  constexpr std::array<std::array<int, 2>, 3> clusters = {{{1, 1}, {2, 1}, {1, 2}}};
-  Tiling best{.cycles = std::numeric_limits<double>::infinity()};
-  for (int shape = 0; shape < static_cast<int>(shapes.size()); ++shape) {
-    const TileShape& tile = shapes[shape];
-    const std::int64_t steps = ceil_div(size.k, tile.depth);
-    const std::int64_t tiles = ceil_div(size.m, tile.rows) * ceil_div(size.n, tile.cols);
-    // Splitting is for filling the chip; this also bounds the workspace.
-    const std::int64_t limit =
-        std::clamp<std::int64_t>(std::min(4L * gpu.multiprocessors / tiles, steps), 1, most_splits);
-    for (const auto& [rows, cols] : std::span(clusters).first(rates.clusters ? 3 : 1)) {
-      for (int splits = 1; splits <= limit; ++splits) {
-        if (whole_splits(steps, splits) != splits) continue;
-        Tiling tiling{shape, tile, rows, cols, splits};
-        tiling.cycles = tiling_cycles(gpu, size, tiling, rates);
-        if (tiling.cycles < best.cycles) best = tiling;
-      }
-    }
+  // The search can take longer than a small product, and programs repeat their sizes.
+  struct Found {
+    std::vector<TileShape> shapes;
+    Tiling tiling;
+  };
+  const std::tuple key(size.m, size.n, size.k, gpu.multiprocessors, gpu.memory_bytes_per_cycle,
+                       rates);
+  thread_local std::multimap<std::remove_const_t<decltype(key)>, Found> earlier;
+  for (auto [each, end] = earlier.equal_range(key); each != end; ++each) {
+    if (std::ranges::equal(each->second.shapes, shapes)) return each->second.tiling;
   }
-  return best;
+  if (earlier.size() == most_tilings_kept) earlier.clear();
+  const Tiling tiling = cheapest_tiling(gpu, size, shapes, rates);
+  earlier.emplace(key, Found{{shapes.begin(), shapes.end()}, tiling});
+  return tiling;
 }
 
 Divisor::Divisor(std::int64_t value)

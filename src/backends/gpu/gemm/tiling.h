@@ -1,8 +1,9 @@
 #pragma once
 
+#include <compare>
 #include <cstdint>
+#include <iosfwd>
 #include <span>
-#include <string>
 
 #include "backends/gpu/traits.h"
 #include "core/host_device.h"
@@ -21,7 +22,10 @@ struct TileShape {
   int rows = 0;
   int cols = 0;
   int depth = 0;
-  double efficiency = 1;  ///< the share of the peak that its inner loop reaches
+  double efficiency = 1;   ///< the share of the peak that its inner loop reaches
+  bool holds_sums = true;  ///< on Hopper, it stores a tile while it multiplies the next
+
+  bool operator==(const TileShape&) const = default;
 };
 
 /// What one kind of arithmetic costs.
@@ -32,6 +36,8 @@ struct Rates {
   bool clusters = false;    ///< Hopper: blocks persist, and neighbours can share their loads
   bool straddles = false;   ///< an operand's rows start inside the L2 cache's sectors of 32 bytes
   double repeats_in_a = 1;  ///< how often A holds each element in memory, as a convolution's does
+
+  auto operator<=>(const Rates&) const = default;
 };
 
 struct Tiling {
@@ -43,8 +49,9 @@ struct Tiling {
   double cycles = 0;  ///< the estimated time
 
   int cluster() const { return cluster_rows * cluster_cols; }
-  std::string describe() const;
 };
+
+std::ostream& operator<<(std::ostream& out, const Tiling& tiling);
 
 /// The time under a model of waves, arithmetic and traffic, for m, n and k above 0.
 double tiling_cycles(const GpuTraits& gpu, ProductSize size, const Tiling& tiling,

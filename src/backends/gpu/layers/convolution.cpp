@@ -86,7 +86,7 @@ KernelChoice choose_tiles(const GpuTraits& gpu, const PatchGemm& gemm, const std
   const Tiling tiling = choose_tiling(gpu, size_of_product(gemm.op), shapes_of(kernels), rates);
   const TileOrder order(size_of_product(gemm.op), tiling);
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
-    launcher.note(tiling.describe());
+    launcher.note(tiling);
     const Operand b = prepare_operand(launcher, gemm.op.b.transposed(), false, guard);
     with_splits(launcher, gemm.op, tiling.splits, guard, [&](const Output& output) {
       launcher.launch(kernel.function, {order.count(), kernel.threads, kernel.shared_bytes},

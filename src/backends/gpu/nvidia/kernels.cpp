@@ -75,9 +75,9 @@ bool split_is_accurate(const GemmOp& op) {
 }
 
 /// The bf16 parts take half as much memory again as the operands, which callers do not budget for.
-bool bf16_parts_are_small(const GemmOp& op) {
+bool bf16_parts_are_small(const GpuTraits& gpu, const GemmOp& op) {
   const auto [m, n, k] = size_of_product(op);
-  return (m + n) * k <= 1 << 28;
+  return (m + n) * k * 6 <= std::max(std::int64_t{3} << 29, gpu.memory_bytes / 16);
 }
 
 template <bool built = has_mma>
@@ -87,7 +87,7 @@ KernelChoice any_split(const GpuTraits& gpu, const GemmOp& op, PartsPlanner plan
     if (!split_is_accurate(op)) return unsplit;
     return choose_split_f16(
         gpu, op, plan,
-        bf16_parts_are_small(op) ? choose_split_bf16(gpu, op, plan, unsplit) : unsplit);
+        bf16_parts_are_small(gpu, op) ? choose_split_bf16(gpu, op, plan, unsplit) : unsplit);
   }
   return unsplit;
 }
@@ -144,7 +144,7 @@ std::optional<KernelChoice> fused_optimizer_in_f32(const GpuTraits& gpu,
                                                    const FusedOptimizerOp& op) {
   if constexpr (built) {
     if (op.gradient.epilogue.alpha == 0 || !split_is_accurate(op.gradient) ||
-        !bf16_parts_are_small(op.gradient))
+        !bf16_parts_are_small(gpu, op.gradient))
       return std::nullopt;
     KernelChoice choice =
         choose_split_bf16(gpu, op.gradient, plan_hopper_parts, choose_unsplit(gpu, op.gradient));

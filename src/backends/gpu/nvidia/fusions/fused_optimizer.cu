@@ -247,7 +247,7 @@ std::optional<KernelChoice> choose_hopper_fused_optimizer(const GpuTraits& gpu,
   if (tiling.splits > 1) return std::nullopt;
 
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard) {
-    launcher.note(tiling.describe());
+    launcher.note(tiling);
     const auto operand = [](ConstMatrixView stored) -> PlanarOperand {
       return {{{stored.data, stored.row_stride, static_cast<int>(stored.cols),
                 static_cast<int>(stored.rows), false}}};

@@ -4,21 +4,22 @@
 
 namespace gemmate::gpu {
 
-/// Whether DeferredStore can serve `output`.
-inline bool can_defer(const Output& output) {
+/// Whether a DeferredStore of `type` can serve `output`.
+inline bool can_defer(const Output& output, DType type) {
   const Epilogue& epilogue = output.epilogue;
-  return size_of(output.c.type) == 2 && output.simple && output.aligned &&
+  return output.c.type == type && output.simple && output.aligned && output.split_stride == 0 &&
          rows_aligned(output.c, 16) && output.c.cols % 8 == 0 && epilogue.beta == 0 &&
-         epilogue.gate != Gate::multiply;
+         (epilogue.gate == Gate::none || (epilogue.gate == Gate::positive && size_of(type) == 2));
 }
 
-/// A warp's 16 rows of a finished tile of a 16-bit C. Rounded, they fit in spare registers, from
-/// where they leave a piece at a time while the tensor cores work on the next tile.
+/// A warp's 16 rows of a finished tile of C. They wait in spare registers, from where they leave a
+/// piece at a time while the tensor cores work on the next tile.
 template <class T, int Cols>
 class DeferredStore {
-  static constexpr int piece_cols = 64;
-  static constexpr int piece_words = piece_cols / 4;
-  static constexpr int row_chunks = piece_cols / 8 + 1;  // of 16 bytes; the last spreads the banks
+  static constexpr int piece_cols = 128 / sizeof(T);
+  static constexpr int piece_words = 16;
+  static constexpr int words = Cols * piece_words / piece_cols;
+  static constexpr int row_chunks = 8 + 1;  // of 16 bytes; the last spreads the banks
   static_assert(16 * row_chunks * sizeof(uint4) <= sizeof(Patch<float>));
 
  public:
@@ -52,12 +53,18 @@ class DeferredStore {
     }
     if (epilogue.gate == Gate::positive) scale(epilogue.gate_scale);
 #pragma unroll
-    for (int i = 0; i < Cols / 4; ++i) words_[i] = rounded_pair(sums[2 * i], sums[2 * i + 1]);
+    for (int i = 0; i < words; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        words_[i] = __float_as_uint(sums[i]);
+      } else {
+        words_[i] = rounded_pair(sums[2 * i], sums[2 * i + 1]);
+      }
+    }
     const int row = top + threadIdx.x % 32 / 8;
-    const int col = left + threadIdx.x % 8 * 8;
+    const int col = left + threadIdx.x % 8 * (piece_cols / 8);
     offset_ = row * output_.c.row_stride + col;
     rows_left_ = static_cast<int>(output_.c.rows) - row;
-    cols_left_ = static_cast<int>(output_.c.cols) - col;
+    cols_left_ = min(static_cast<int>(output_.c.cols), left + Cols) - col;
     chosen_ = 1;
   }
 
@@ -72,8 +79,15 @@ class DeferredStore {
     unsigned lane = threadIdx.x % 32;
     asm volatile("" : "+r"(lane));
 #pragma unroll
-    for (int i = 0; i < Cols / 4; i += 4) {
+    for (int i = 0; i < words; i += 4) {
       if ((chosen_ & 1U << i / piece_words) == 0) continue;
+      if constexpr (sizeof(T) == 4) {
+        uint2* const pair =
+            reinterpret_cast<uint2*>(patch_ + lane / 4 * row_chunks) + i % piece_words + lane % 4;
+        pair[0] = {words_[i], words_[i + 1]};
+        pair[8 * row_chunks * 2] = {words_[i + 2], words_[i + 3]};
+        continue;
+      }
       const uint4* row = patch_ + lane % 16 * row_chunks + lane / 16 + i % piece_words / 2;
       asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                        shared_address(row)),
@@ -88,7 +102,7 @@ class DeferredStore {
       const T* first = static_cast<const T*>(matrix) + offset_ + i * 4 * output_.c.row_stride;
       return reinterpret_cast<uint4*>(const_cast<T*>(first));
     };
-    const bool gated = output_.epilogue.gate == Gate::positive;
+    const bool gated = sizeof(T) == 2 && output_.epilogue.gate == Gate::positive;
     uint4 saved[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -106,7 +120,7 @@ class DeferredStore {
     __syncwarp();
     offset_ += piece_cols;
     cols_left_ -= piece_cols;
-    chosen_ = chosen_ * 2 % (1U << Cols / piece_cols);
+    chosen_ = chosen_ * 2 % (1U << ceil_div(Cols, piece_cols));
   }
 
  private:
@@ -133,7 +147,7 @@ class DeferredStore {
 
   const Output& output_;
   uint4* patch_;
-  unsigned words_[Cols / 4];
+  unsigned words_[words];
   unsigned chosen_ = 0;  ///< the bit of the next piece
   std::int64_t offset_ = 0;
   int rows_left_ = 0;

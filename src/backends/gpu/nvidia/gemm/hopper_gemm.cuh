@@ -46,7 +46,7 @@ template <class Block>
 __device__ __forceinline__ void consume(const HopperProduct& product, const Membership& member,
                                         typename Block::Shared& shared, int warp) {
   using Storage = typename Block::Storage;
-  constexpr bool can_hold = sizeof(Storage) == 2;
+  constexpr bool can_hold = Block::holds_sums;
   RingReader<Block> ring(shared, member.size, warp);
   DeferredStore<Storage, Block::cols> deferred(product.output, shared.scratch[warp].patch);
   const auto store_piece = [&] {
@@ -82,7 +82,7 @@ __device__ __forceinline__ void consume(const HopperProduct& product, const Memb
     if (!more) return;
 
     if constexpr (Block::planes > 1) {
-      unscale<Block::planes, Block::cols>(product.a.largest, product.b.largest, product.output.c,
+      unscale<Block::planes, Block::cols>(product.a.largest, product.b.largest, product.output,
                                           sums, top, corner.x);
     }
     if (can_hold && product.defer) {
@@ -120,7 +120,7 @@ __global__ void __launch_bounds__(Block::threads, 1)
 template <class T, int Planes, int Rows, int Cols, class Arguments = HopperProduct>
 KernelOf<Arguments> hopper_kernel(double efficiency) {
   using Block = HopperBlock<T, Planes, Rows, Cols>;
-  return {{Rows, Cols, Block::depth, efficiency},
+  return {{Rows, Cols, Block::depth, efficiency, Block::holds_sums},
           Block::threads,
           Block::shared_bytes,
           hopper_gemm<Block, Arguments>};

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "backends/gpu/nvidia/gemm/deferred_store.cuh"
+#include "backends/gpu/nvidia/gemm/split/split.h"
 #include "gemmate/error.h"
 
 namespace gemmate::gpu {
@@ -87,13 +88,15 @@ HopperOperand describe(const PlanarOperand& operand, Precision precision, int pa
 
 HopperProduct product_of(const GemmOp& op, const Tiling& tiling, const HopperOperand& a,
                          const PlanarOperand& b, const Output& output) {
+  const auto lines =
+      static_cast<int>(round_up(tiling.tile.cols, b.planes.front().k_major ? 1 : 64));
   return {a,
-          describe(b, op.precision, tiling.tile.cols / tiling.cluster_rows),
+          describe(b, op.precision, lines / tiling.cluster_rows),
           TileOrder(size_of_product(op), tiling),
           tiling.cluster_rows,
           tiling.cluster_cols,
           static_cast<int>(op.a.cols),
-          can_defer(output),
+          can_defer(output, storage_type(op.precision)),
           output};
 }
 
@@ -132,13 +135,16 @@ Grid hopper_grid(const GpuTraits& gpu, const HopperProduct& product, int threads
 void launch_hopper(Launcher& launcher, const HopperKernel& kernel, const GemmOp& op,
                    const Tiling& tiling, const PlanarOperand& a, const PlanarOperand& b,
                    Guard guard) {
-  launcher.note(tiling.describe());
-  with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {
-    const HopperProduct product = hopper_product(op, tiling, a, b, output);
-    launcher.launch(kernel.function,
-                    hopper_grid(launcher.gpu(), product, kernel.threads, kernel.shared_bytes),
-                    product);
-  });
+  launcher.note(tiling);
+  with_splits(
+      launcher, op, tiling.splits, guard,
+      [&](const Output& output) {
+        const HopperProduct product = hopper_product(op, tiling, a, b, output);
+        launcher.launch(kernel.function,
+                        hopper_grid(launcher.gpu(), product, kernel.threads, kernel.shared_bytes),
+                        product);
+      },
+      scale_of_parts(static_cast<int>(a.planes.size())));
 }
 
 }  // namespace gemmate::gpu

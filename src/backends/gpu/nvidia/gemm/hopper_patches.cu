@@ -32,7 +32,7 @@ std::optional<KernelChoice> choose_hopper(const GpuTraits& gpu, const PatchGemm&
       op.precision == Precision::bf16 ? kernels_of<BFloat16>() : kernels_of<Half>();
   const Tiling tiling = hopper_tiling(gpu, op, shapes_of(kernels), 1, gemm.taps());
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
-    launcher.note(tiling.describe());
+    launcher.note(tiling);
     const Operand b = prepare_operand(launcher, op.b.transposed(), false, guard);
     with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {
       const HopperPatchProduct product = hopper_product(gemm, tiling, b, output);

@@ -42,9 +42,13 @@ struct HopperBlock {
   static constexpr int cols = Cols;
   static constexpr int depth = 128 / sizeof(T);
   static constexpr int consumer_warps = Rows / 16;
+  /// Whether its registers have room for a finished tile beside the next one's sums.
+  static constexpr bool holds_sums = sizeof(Storage) == 2 || (Planes == 1 && Cols <= 192);
   static constexpr int threads = (consumer_warps + 4) * 32;
-  static constexpr int plane_bytes = (Rows + Cols) * 128;
-  static constexpr int most_boxes = Planes * (Rows + Cols) / 64;  ///< that fill a stage
+  /// A B that does not run along k comes in whole boxes of 64 lines.
+  static constexpr int spare_lines = -Cols & 63;
+  static constexpr int plane_bytes = (Rows + Cols + spare_lines) * 128;
+  static constexpr int most_boxes = plane_bytes * Planes / box_bytes;  ///< that fill a stage
   static constexpr int stage_bytes = Planes * plane_bytes;
   static constexpr int stages = (Planes > 1 ? 192 : 208) * 1024 / stage_bytes;
 
@@ -159,6 +163,7 @@ __device__ __forceinline__ void produce(const Arguments& product, const Membersh
 #pragma unroll
   for (int i = 0; i < each; ++i) copies[i] = {product, member, warp + i * Warps};
   const bool expects = warp == 0;
+  const int bytes = Block::stage_bytes - (product.b.k_major ? Block::spare_lines * 128 : 0);
   if (warp >= Block::planes * (product.a.boxes + product.b.boxes)) return;
   RingCursor<Block::stages> cursor;
   // Every other tile runs backwards, and so begins with what the last wave left in the L2 cache.
@@ -183,7 +188,7 @@ __device__ __forceinline__ void produce(const Arguments& product, const Membersh
           copies[i].start(stage, k, full);
         }
       }
-      if (expects) full.expect(Block::stage_bytes);
+      if (expects) full.expect(bytes);
     }
     k_step = -k_step;
   }

@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(Block::threads, 1)
 template <int Cols>
 KernelOf<TurningProduct> turning_kernel(double efficiency) {
   using Block = TurningBlock<Cols>;
-  return {{Block::rows, Cols, Block::depth, efficiency},
+  return {{Block::rows, Cols, Block::depth, efficiency, false},
           Block::threads,
           Block::shared_bytes,
           turning_gemm<Block>};
@@ -146,8 +146,8 @@ std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const Ge
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
     const Operand a = prepare_operand(launcher, done.a, false, guard);
     const Operand b = prepare_operand(launcher, done.b.transposed(), true, guard);
-    launcher.note(concat(transposed ? "B" : "A", " turned in registers"));
-    launcher.note(tiling.describe());
+    launcher.note(transposed ? "B" : "A", " turned in registers");
+    launcher.note(tiling);
     with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {
       const HopperProduct product = hopper_product(done, tiling, {{a}}, {{b}}, output);
       launcher.launch(kernel.function,

@@ -289,13 +289,13 @@ KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan,
   const ByteProduct product = plan(gpu, panel);
   const auto run = [=](Launcher& launcher, Guard) {
     auto* verdict = static_cast<Verdict*>(launcher.take(sizeof(Verdict)));
-    launcher.note(concat("int8 residues in panels of ", panel.m, "x", panel.n));
+    launcher.note("int8 residues in panels of ", panel.m, "x", panel.n);
     launcher.lend_workspace([&] {
       auto* lines = static_cast<Line*>(launcher.take((size.m + size.n) * sizeof(Line)));
       launcher.lend_workspace([&] { find_moduli(launcher, op, product, lines, verdict); });
       multiply_panels(launcher, op, product, lines, &verdict->moduli, panel);
     });
-    launcher.note(concat("or else ", fallback.kernel));
+    launcher.note("or else ", fallback.kernel);
     fallback.run(launcher, {&verdict->moduli, 0});
   };
 

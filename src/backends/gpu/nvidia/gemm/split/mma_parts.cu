@@ -29,17 +29,25 @@ struct PartsArguments {
   Output output;
 };
 
+/// Adds `term` to `sum`, and returns what the rounding lost if `sum` is the larger.
+__device__ __forceinline__ float add_with_rest(float& sum, float term) {
+  const float before = sum;
+  sum += term;
+  return term - (sum - before);
+}
+
 /// Tensor cores round toward zero, so they sum only one step's 32 terms, and the high parts'
 /// product apart from the small cross terms. The plain cores add the steps, rounding to nearest.
-/// Three parts serve sums of few terms, where a second rounding in each step would show, so their
-/// cross terms gather in `kept`.
+/// Each total is `sums` + `rests`, so that the error does not grow with k. Three parts serve sums
+/// of few terms, where any rounding shows, so their `rests` take only the cross terms and what the
+/// additions lose.
 template <class T, int Planes, int Across>
-__device__ __forceinline__ void add_step(float* sums, float* kept,
+__device__ __forceinline__ void add_step(float* sums, float* rests,
                                          const Fragment<T> (&a)[Planes][2],
                                          const Fragment<T> (&b)[Across][Planes][2]) {
   float high[Across * 8] = {};
   float own[Across * 8] = {};
-  float* const cross = Planes == 3 ? kept : own;
+  float* const cross = Planes == 3 ? rests : own;
 #pragma unroll
   for (int slice = 0; slice < 2; ++slice) {
 #pragma unroll
@@ -56,7 +64,8 @@ __device__ __forceinline__ void add_step(float* sums, float* kept,
   }
 #pragma unroll
   for (int i = 0; i < Across * 8; ++i) {
-    sums[i] += Planes == 3 ? high[i] : fmaf(own[i], 1 / low_part_scale, high[i]);
+    rests[i] +=
+        Planes == 3 ? add_with_rest(sums[i], high[i]) : fmaf(own[i], 1 / low_part_scale, high[i]);
   }
 }
 
@@ -95,7 +104,7 @@ __device__ __forceinline__ void multiply_parts(const PartsArguments& product,
     advance(writing);
   };
 
-  float cross[Count] = {};
+  float rests[Count] = {};
 #pragma unroll 1
   for (int stage = 0; stage < Block::stages - 1; ++stage) fetch();
 #pragma unroll 1
@@ -118,14 +127,11 @@ __device__ __forceinline__ void multiply_parts(const PartsArguments& product,
       Fragment<T> a[Block::planes][2];
       read.template operator()<ATile, true>(a, i * 16);
       if (i == 0) fetch();
-      add_step(sums + i * across * 8, cross + i * across * 8, a, b);
+      add_step(sums + i * across * 8, rests + i * across * 8, a, b);
     }
-    if (Block::planes == 3 && (step % 16 == 15 || step + 1 == place.steps)) {
+    if (step % 8 == 7 || step + 1 == place.steps) {
 #pragma unroll
-      for (int i = 0; i < Count; ++i) {
-        sums[i] += cross[i];
-        cross[i] = 0;
-      }
+      for (int i = 0; i < Count; ++i) rests[i] = add_with_rest(sums[i], rests[i]);
     }
   }
 }
@@ -150,7 +156,7 @@ __global__ void __launch_bounds__(Block::threads, 1)
 
   const int top = place.row * Block::rows + warp_row;
   const int left = place.col * Block::cols + warp_col;
-  unscale<Block::planes, Block::warp_cols>(product.a_largest, product.b_largest, product.output.c,
+  unscale<Block::planes, Block::warp_cols>(product.a_largest, product.b_largest, product.output,
                                            sums, top, left);
   asm volatile("cp.async.wait_all;" ::: "memory");
   __syncthreads();
@@ -167,14 +173,17 @@ PartsProduct plan(const GpuTraits& gpu, const GemmOp& op) {
   const TileOrder order(size_of_product(op), tiling);
   return {"mma_split", tiling.cycles,
           [=](Launcher& launcher, const PlanarOperand& a, const PlanarOperand& b, Guard guard) {
-            launcher.note(tiling.describe());
-            with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {
-              PartsArguments arguments{{}, {}, a.largest, b.largest, order, output};
-              std::ranges::copy(a.planes, arguments.a);
-              std::ranges::copy(b.planes, arguments.b);
-              launcher.launch(mma_parts<Block>,
-                              {order.count(), Block::threads, Block::shared_bytes}, arguments);
-            });
+            launcher.note(tiling);
+            with_splits(
+                launcher, op, tiling.splits, guard,
+                [&](const Output& output) {
+                  PartsArguments arguments{{}, {}, a.largest, b.largest, order, output};
+                  std::ranges::copy(a.planes, arguments.a);
+                  std::ranges::copy(b.planes, arguments.b);
+                  launcher.launch(mma_parts<Block>,
+                                  {order.count(), Block::threads, Block::shared_bytes}, arguments);
+                },
+                scale_of_parts(Block::planes));
           }};
 }
 

@@ -18,6 +18,12 @@ GEMMATE_HD int line_exponent(unsigned largest) {
 /// up to the least bf16.
 inline constexpr float bf16_part_scale = 0x1p16F;
 
+/// Of sums in that many parts. Where k is cut, it is applied to the total, since a denormal result
+/// would otherwise be rounded once for each piece.
+GEMMATE_HD constexpr float scale_of_parts(int parts) {
+  return parts == 3 ? 1 / (bf16_part_scale * bf16_part_scale) : 1;
+}
+
 struct PartsProduct {
   const char* kernel;
   double cycles;

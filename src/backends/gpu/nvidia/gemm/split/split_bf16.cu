@@ -120,7 +120,7 @@ KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op, PartsPlan
       launcher.launch(judge, {1, threads}, sources);
       product.run(launcher, {a.planes()}, {b.planes()}, {verdict, in_parts});
     });
-    launcher.note(concat("or else ", fallback.kernel));
+    launcher.note("or else ", fallback.kernel);
     fallback.run(launcher, {verdict, unsplit});
   };
   return {product.kernel,

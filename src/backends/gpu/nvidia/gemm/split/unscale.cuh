@@ -7,11 +7,13 @@ namespace gemmate::gpu {
 /// Undoes the scaling of the split operands, in a warp's 16 x 8 pieces, `Cols` to a row.
 template <int Planes, int Cols, int Count>
 __device__ __forceinline__ void unscale(const unsigned* a_largest, const unsigned* b_largest,
-                                        const MatrixView& c, float (&sums)[Count], int top,
+                                        const Output& output, float (&sums)[Count], int top,
                                         int left) {
+  const MatrixView& c = output.c;
   if constexpr (Planes == 3) {
+    if (output.split_stride != 0) return;
 #pragma unroll
-    for (float& sum : sums) sum *= 1 / (bf16_part_scale * bf16_part_scale);
+    for (float& sum : sums) sum *= scale_of_parts(3);
     return;
   }
   const auto exponent = [](const unsigned* largest, int line, std::int64_t lines) {
