@@ -149,6 +149,13 @@ Strip::Lookahead BlockedGemm::lookahead_of(const Block& block) const {
   const std::int64_t col = wraps ? block.chunk_cols.first : block.cols.end();
   const std::int64_t top = wraps ? block.depth.end() : block.depth.first;
   const std::int64_t element = size_of(op_.b.type);
+  if (blocking_.pack_b == Packing::before) {  // B is one stream, of which each tile fetches a piece
+    const std::int64_t tiles = ceil_div(block.rows.count, kernel_.tile_rows) *
+                               ceil_div(block.cols.count, kernel_.tile_cols);
+    const std::int64_t rows = std::min(blocking_.depth, op_.a.cols - top);
+    const std::int64_t bytes = rows * op_.b.row_stride * element / tiles;
+    return {op_.b.block(top, col, 0, 0).data, bytes > 0 ? tiles : 0, bytes, bytes};
+  }
   return {.first = op_.b.block(top, col, 0, 0).data,
           .runs = std::min(blocking_.depth, op_.a.cols - top),
           .run_bytes = std::min(blocking_.cols, block.chunk_cols.end() - col) * element,

@@ -78,6 +78,12 @@ bool b_is_in_memory(const Share& share) {
   return share.depth * share.cols * share.element > 4 * caches().l2;
 }
 
+// A loop of its own reads short rows of B from memory as one stream; tiles would hop between them.
+bool is_one_stream(const GemmOp& op, const Share& share) {
+  return b_is_in_memory(share) && op.b.col_stride == 1 &&
+         std::abs(op.b.row_stride) * share.element <= 2048;
+}
+
 bool should_pack_a(const GemmOp& op, const MicroKernel& kernel, const Share& share) {
   if (op.a.type != kernel.operand_type || kernel.depth_grain > 1) return true;
   // Rows of a large A lie on many pages, and often in the same cache sets. A copy pays once many
@@ -97,9 +103,8 @@ Packing choose_b_packing(const GemmOp& op, const MicroKernel& kernel, const Shar
   const bool in_l1 = share.depth * std::abs(op.b.row_stride) * share.element <= caches().l1;
   const bool used_once = share.rows <= kernel.tile_rows;
   if (in_l1 || used_once) return Packing::none;
-  // A loop of its own reads short rows from memory as one stream; tiles would hop between them.
-  const bool streams = b_is_in_memory(share) && std::abs(op.b.row_stride) * share.element <= 2048;
-  return streams || share.rows > few_strips * kernel.tile_rows ? Packing::before : Packing::during;
+  return is_one_stream(op, share) || share.rows > few_strips * kernel.tile_rows ? Packing::before
+                                                                                : Packing::during;
 }
 
 void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share& share,
@@ -127,6 +132,12 @@ void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share&
   blocking.cols = even_block(share.cols, caches().resident / (blocking.depth * share.element),
                              kernel.tile_cols);
 
+  if (getenv("XD")) blocking.depth = even_block(share.depth, depth * atoi(getenv("XD")) / 2, 16);
+  if (getenv("XB") && blocking.pack_b == Packing::before && is_one_stream(op, share) &&
+      blocking.cols >= op.b.cols) {
+    blocking.prefetch_b = true;
+    return;
+  }
   // With few strips, fetching B takes as long as the arithmetic, so the two must overlap. Blocks
   // are then flat, with about as many rows as they have tiles: each tile fetches one row.
   blocking.prefetch_b = blocking.pack_b == Packing::during && from_memory && strips <= 8 &&
