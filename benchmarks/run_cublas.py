@@ -102,9 +102,10 @@ class Torch:
         work = self.mm(*arguments)
         return lambda: (work(), self.wait())
 
-    def mm_of_a_diagonal(self, side: int) -> Work:
-        """Operands that the split judges on the GPU, and leaves to a slower kernel."""
-        a, b = self.torch.randn(side).diag(), self.torch.randn(side, side)
+    def mm_of_a_diagonal(self, dtype: str, side: int) -> Work:
+        """Operands that the GPU finds unfit for emulation."""
+        b = self.torch.randn(side, side, dtype=getattr(self.torch, dtype))
+        a = b[0].diag()
         return lambda: a @ b
 
     def linear(self, dtype: str, side: int) -> Work:
@@ -227,7 +228,8 @@ def torch_part(pair: Pair) -> None:
         pair.time("linear", dtype, side)
     pair.time("bmm", 96, 1024, 1024, 64)
     pair.time("bmm", 8, 2048, 2048, 2048)
-    pair.time("mm_of_a_diagonal", 4096)
+    pair.time("mm_of_a_diagonal", "float32", 4096)
+    pair.time("mm_of_a_diagonal", "float64", 8000, rounds=9)
     print("GB that can be allocated: {:.1f} alone, {:.1f}".format(*pair.ask("free_gigabytes")))
 
 

@@ -30,6 +30,10 @@ class KernelPlan : public Interface {
   virtual std::int64_t workspace_bytes() const { return 0; }
   /// How many times as fast as SGEMM or DGEMM on this device the plan is predicted to be.
   virtual double gain_over_native() const { return 1; }
+  /// If `auto` chose to emulate the precision, the plan that needs no room for that. Else null.
+  virtual std::unique_ptr<KernelPlan> without_emulation() const { return nullptr; }
+  /// After `enqueue`: whether an emulation of f64 found the operands unfit. It may wait for that.
+  virtual bool declined(Stream& /*stream*/, const std::byte* /*workspace*/) const { return false; }
   /// `workspace` is aligned to 256 bytes and holds anything; plans on one stream may share it.
   virtual void enqueue(Stream& stream, std::byte* workspace) const = 0;
 };

@@ -143,6 +143,18 @@ std::unique_ptr<KernelPlan> plan_gemm(Device& device, const GemmOp& op, const st
   return plan;
 }
 
+std::unique_ptr<KernelPlan> with_workspace(std::unique_ptr<KernelPlan> plan,
+                                           const std::function<void(std::int64_t bytes)>& reserve) {
+  try {
+    reserve(plan->workspace_bytes());
+  } catch (const std::exception&) {
+    plan = plan->without_emulation();
+    if (plan == nullptr) throw;
+    reserve(plan->workspace_bytes());
+  }
+  return plan;
+}
+
 std::unique_ptr<KernelPlan> plan_batch(Device& device, const GemmOp& op, const Batch& batch,
                                        const std::string& kernel) {
   if (batch.axes.empty() || kernel != "auto") return nullptr;

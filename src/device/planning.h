@@ -18,4 +18,9 @@ std::unique_ptr<KernelPlan> plan_gemm(Device& device, const GemmOp& op,
 std::unique_ptr<KernelPlan> plan_batch(Device& device, const GemmOp& op, const Batch& batch,
                                        const std::string& kernel);
 
+/// Has `reserve` allocate the plan's workspace, and returns the plan. If that throws, it tries
+/// again without emulation.
+std::unique_ptr<KernelPlan> with_workspace(std::unique_ptr<KernelPlan> plan,
+                                           const std::function<void(std::int64_t bytes)>& reserve);
+
 }  // namespace gemmate

@@ -58,10 +58,12 @@ bool is_long(const OpenDevice& open, const GemmOp& op, const Batch& batch,
 
 // Calls `use` with the batch's one plan, or else with that of each product in turn.
 void for_each_plan(Device& device, const GemmOp& op, const Batch& batch, const std::string& kernel,
-                   const auto& use) {
-  if (const auto plan = plan_batch(device, op, batch, kernel)) return use(*plan);
-  batch.for_each(op, 0, batch.count(),
-                 [&](const GemmOp& each) { use(*plan_gemm(device, each, kernel)); });
+                   const auto& reserve, const auto& use) {
+  if (auto plan = plan_batch(device, op, batch, kernel))
+    return use(*with_workspace(std::move(plan), reserve));
+  batch.for_each(op, 0, batch.count(), [&](const GemmOp& each) {
+    use(*with_workspace(plan_gemm(device, each, kernel), reserve));
+  });
 }
 
 void run(OpenDevice& open, const GemmOp& op, const Batch& batch, const std::string& kernel,
@@ -79,8 +81,11 @@ void run(OpenDevice& open, const GemmOp& op, const Batch& batch, const std::stri
     poll();
     return run(open, ops[1], batches[1], kernel, poll);
   }
-  for_each_plan(*open.device, op, batch, kernel, [&](const KernelPlan& plan) {
-    plan.enqueue(*open.stream, open.workspace.at_least(*open.device, plan.workspace_bytes()));
+  const auto reserve = [&](std::int64_t bytes) {
+    return open.workspace.at_least(*open.device, bytes);
+  };
+  for_each_plan(*open.device, op, batch, kernel, reserve, [&](const KernelPlan& plan) {
+    plan.enqueue(*open.stream, reserve(plan.workspace_bytes()));
     open.stream->synchronize();
   });
 }
@@ -170,10 +175,13 @@ void multiply_in_place(Device& device, GemmOp op, const std::string& kernel,
   // A matrix that is aligned differently from those before it may need more workspace.
   std::byte* workspace = nullptr;
   std::int64_t room = 0;
-  for_each_plan(device, op, used, kernel, [&](const KernelPlan& plan) {
-    if (plan.workspace_bytes() > room) workspace = allocate(room = plan.workspace_bytes());
-    plan.enqueue(*stream, workspace);
-  });
+  const auto reserve = [&](std::int64_t bytes) {
+    if (bytes <= room) return;
+    workspace = allocate(bytes);
+    room = bytes;
+  };
+  for_each_plan(device, op, used, kernel, reserve,
+                [&](const KernelPlan& plan) { plan.enqueue(*stream, workspace); });
   if (op.c.type != c.type) copy_each(op.c, used, c, batch, &BatchAxis::c_stride, convert);
 
   for (void* other : caller.others) order(device, *stream, *device.borrow_stream(other));

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "core/numbers.h"
+#include "core/process.h"
 #include "gemmate/error.h"
 
 namespace gemmate::gpu {
@@ -19,8 +20,8 @@ void set_shared_memory(const GpuTraits& gpu, const void* kernel, int bytes) {
     int limit = 0;
     int opening = -1;
   };
-  static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, Setting> settings;
+  auto& [mutex, settings] = per_process(
+      [] { return std::pair<std::mutex, std::map<std::pair<int, const void*>, Setting>>(); });
   const std::lock_guard lock(mutex);
   Setting& setting = settings[{gpu.index, kernel}];
   if (setting.opening == gpu.opening && bytes <= setting.limit) return;

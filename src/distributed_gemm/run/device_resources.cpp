@@ -110,11 +110,11 @@ std::unique_ptr<KernelPlan> DeviceResources::plan(MatrixView a, MatrixView b, Ma
                                                   Scales scaled) {
   std::unique_ptr<KernelPlan> plan = plan_gemm(
       device, {a, b, c, problem.precision, {.alpha = scaled.alpha, .beta = scaled.beta}}, kernel_);
-  if (plan->workspace_bytes() > workspace_.bytes()) {
+  return with_workspace(std::move(plan), [&](std::int64_t bytes) {
+    if (bytes <= workspace_.bytes()) return;
     compute->synchronize();
-    workspace_.at_least(device, plan->workspace_bytes());
-  }
-  return plan;
+    workspace_.at_least(device, bytes);
+  });
 }
 
 void DeviceResources::enqueue(const KernelPlan& plan) {

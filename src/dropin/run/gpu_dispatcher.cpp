@@ -15,6 +15,9 @@ constexpr double least_gain = 1.15;
 // each product, or whose host sets the pace, pays that in full.
 constexpr double host_seconds = 50e-6;
 constexpr std::size_t most_refusals_kept = 4096;
+// The device judges the operands, and ours is slower than cuBLAS when it declines them. So one call
+// in this many of a kind waits for the verdict, which holds for the others. It reads no clock.
+constexpr int calls_a_verdict = 32;
 
 /// As the transposed product, so that C lies by rows and the bias has one for each column.
 GemmOp op_of(const GpuOffer& offer, std::int64_t item) {
@@ -73,6 +76,13 @@ GpuDispatcher::Kind GpuDispatcher::kind_of(const GpuOffer& offer) {
 Refusal GpuDispatcher::earlier_refusal(const Kind& kind) {
   const std::lock_guard lock(mutex_);
   if (!open_error_.empty()) return open_error_.c_str();
+  if (const auto verdict = verdicts_.find(kind); verdict != verdicts_.end()) {
+    if (--verdict->second.calls_left == 0) {
+      verdicts_.erase(verdict);
+    } else if (verdict->second.declined) {
+      return "its operands did not suit the emulation a few calls ago";
+    }
+  }
   const auto found = refusals_.find(kind);
   return found != refusals_.end() ? found->second : nullptr;
 }
@@ -112,8 +122,19 @@ Refusal GpuDispatcher::enqueue(const GpuOffer& offer, const Plans& plans) {
   const std::unique_ptr<Stream> stream = device_->borrow_stream(offer.stream);
   *offer.spoiled = offer.call.beta != 0;
   for (const auto& plan : plans) plan->enqueue(*stream, workspace.get());
+  if (needs_verdict(offer)) {
+    const bool declined = plans.back()->declined(*stream, workspace.get());
+    const std::lock_guard lock(mutex_);
+    if (verdicts_.size() == most_refusals_kept) verdicts_.clear();
+    verdicts_[kind_of(offer)] = {declined, calls_a_verdict};
+  }
   *offer.spoiled = false;
   return nullptr;
+}
+
+bool GpuDispatcher::needs_verdict(const GpuOffer& offer) {
+  const std::lock_guard lock(mutex_);
+  return !verdicts_.contains(kind_of(offer)) && !context_->is_capturing(offer.stream);
 }
 
 }  // namespace gemmate::dropin

@@ -37,18 +37,24 @@ class GpuDispatcher {
   using Plans = std::vector<std::unique_ptr<KernelPlan>>;
   /// All of a call that its plan may depend on.
   using Kind = std::array<std::int64_t, 15>;
+  struct Verdict {
+    bool declined;
+    int calls_left;
+  };
 
   static Kind kind_of(const GpuOffer& offer);
   Refusal earlier_refusal(const Kind& kind);
   Refusal open(void* stream);
   Refusal plan(const GpuOffer& offer, double native_seconds, Plans& plans);
   Refusal enqueue(const GpuOffer& offer, const Plans& plans);
+  bool needs_verdict(const GpuOffer& offer);
 
   std::unique_ptr<GpuContext> context_;
   std::mutex mutex_;  // for the rest
   std::unique_ptr<Device> device_;
   std::string open_error_;
   std::map<Kind, Refusal> refusals_;
+  std::map<Kind, Verdict> verdicts_;
 };
 
 }  // namespace gemmate::dropin

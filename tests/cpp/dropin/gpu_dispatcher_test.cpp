@@ -15,7 +15,7 @@ namespace {
 struct Script {
   double gain = 3;
   double rate = 1;
-  bool capturing = false, has_memory = true, opens = true, launches = true;
+  bool capturing = false, has_memory = true, opens = true, launches = true, declines = false;
   int opened = 0, planned = 0, permits = 0;
 };
 
@@ -25,6 +25,7 @@ struct GainingPlan final : KernelPlan {
   std::string kernel() const override { return plan->kernel(); }
   std::int64_t workspace_bytes() const override { return plan->workspace_bytes(); }
   double gain_over_native() const override { return script.gain; }
+  bool declined(Stream&, const std::byte*) const override { return script.declines; }
   void enqueue(Stream& stream, std::byte* workspace) const override {
     if (!script.launches) throw RunError("no launch");
     plan->enqueue(stream, workspace);
@@ -164,6 +165,22 @@ TEST_F(Dispatching, TheSavingMustOutweighTheHostsCost) {
   EXPECT_EQ(outcome(), "taken");
   script.gain = 1.2;
   EXPECT_EQ(outcome(), too_small);
+}
+
+TEST_F(Dispatching, AVerdictOnTheOperandsHoldsFor32CallsOfItsKind) {
+  const auto taken_of = [&](int calls) {
+    int taken = 0;
+    for (int call = 0; call < calls; ++call) taken += outcome() == "taken" ? 1 : 0;
+    return taken;
+  };
+  script.declines = true;
+  EXPECT_EQ(taken_of(64), 2);
+  script.declines = false;
+  EXPECT_EQ(taken_of(33), 33);
+  script.declines = true;
+  EXPECT_EQ(taken_of(63), 32);
+  script.capturing = true;  // in which nothing may wait
+  EXPECT_EQ(taken_of(5), 5);
 }
 
 TEST_F(Dispatching, ARefusalIsPlannedOnceAndHoldsForItsKindOnly) {

@@ -65,6 +65,26 @@ TEST_F(Float64, OrdinaryDataIsEmulated) {
   }
 }
 
+TEST_F(Float64, APlanSaysWhetherItDeclined) {
+  for (const std::string name : {"normal", "diagonal"}) {
+    const auto plan =
+        plan_gemm(*device_, product(512, 512, 512, input_kinds<double>().at(name)), "ozaki");
+    const Buffer workspace = device_->allocate(plan->workspace_bytes());
+    plan->enqueue(*stream_, workspace.get());
+    EXPECT_EQ(plan->declined(*stream_, workspace.get()), name == "diagonal");
+  }
+}
+
+TEST_F(Float64, WithNoRoomToEmulateTheNativeKernelRuns) {
+  const MatrixView square = matrix(DType::f64, 8192, 8192);
+  auto plan = plan_gemm(*device_, {square, square, matrix(DType::f64, 8192, 8192), Precision::f64});
+  if (plan->kernel() != "ozaki") GTEST_SKIP() << "this GPU gains nothing by emulating";
+  plan = with_workspace(std::move(plan), [](std::int64_t bytes) {
+    if (bytes > 0) throw std::bad_alloc();
+  });
+  EXPECT_NE(plan->kernel(), "ozaki");
+}
+
 TEST_F(Float64, InfAndNanFallBackAndStayInTheirRow) {
   constexpr double infinity = std::numeric_limits<double>::infinity();
   for (const double value : {infinity, -infinity, std::nan("")}) {

@@ -132,6 +132,8 @@ class ThreadTransport final : public Transport {
     network_.barrier.arrive_and_wait();
     std::vector<std::byte*> parts(size_);
     for (int rank = rank_ / 2 * 2; rank < std::min(size_, rank_ / 2 * 2 + 2); ++rank) {
+      if (network_.windows[rank].size() != network_.windows[rank_].size())
+        throw std::runtime_error("a rank has failed");
       parts[rank] = reinterpret_cast<std::byte*>(network_.windows[rank].back().data());
     }
     network_.barrier.arrive_and_wait();
@@ -189,6 +191,7 @@ void run_ranks(int ranks, const std::function<void(Job&)>& body, double timeout_
         body(job);
       } catch (...) {
         errors[rank] = std::current_exception();
+        network.barrier.arrive_and_drop();  // or the others would wait in it for ever
       }
     });
   }

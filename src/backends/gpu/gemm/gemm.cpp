@@ -27,6 +27,17 @@ class ChosenPlan final : public KernelPlan {
   }
   std::int64_t workspace_bytes() const override { return workspace_bytes_; }
   double gain_over_native() const override { return choice_.gain; }
+  std::unique_ptr<KernelPlan> without_emulation() const override {
+    return choice_.native ? std::make_unique<ChosenPlan>(gpu_, *choice_.native) : nullptr;
+  }
+
+  bool declined(Stream& stream, const std::byte* workspace) const override {
+    if (!choice_.verdict_offset) return false;
+    int verdict = 0;
+    stream.copy(&verdict, workspace + *choice_.verdict_offset, sizeof verdict);
+    stream.synchronize();
+    return verdict == 0;
+  }
 
   void enqueue(Stream& stream, std::byte* workspace) const override {
     Launcher launcher(gpu_, handle_of(stream), workspace);

@@ -52,7 +52,9 @@ struct KernelChoice {
   std::string kernel;
   double cycles = 0;  ///< estimated, repacking included
   std::function<void(Launcher&, Guard)> run;
-  double gain = 1;  ///< see KernelPlan::gain_over_native
+  double gain = 1;                                            ///< see KernelPlan::gain_over_native
+  std::shared_ptr<const KernelChoice> native = nullptr;       ///< see KernelPlan::without_emulation
+  std::optional<std::int64_t> verdict_offset = std::nullopt;  ///< see KernelPlan::declined
 };
 using KernelChooser = std::function<KernelChoice(const GpuTraits&, const GemmOp&)>;
 

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "core/numbers.h"
+#include "core/process.h"
 #include "core/text.h"
 #include "gemmate/error.h"
 
@@ -164,7 +165,7 @@ Tiling choose_tiling(const GpuTraits& gpu, ProductSize size, std::span<const Til
   };
   const std::tuple key(size.m, size.n, size.k, gpu.multiprocessors, gpu.memory_bytes_per_cycle,
                        rates);
-  thread_local std::multimap<std::remove_const_t<decltype(key)>, Found> earlier;
+  auto& earlier = per_thread<std::multimap<std::remove_const_t<decltype(key)>, Found>>();
   for (auto [each, end] = earlier.equal_range(key); each != end; ++each) {
     if (std::ranges::equal(each->second.shapes, shapes)) return each->second.tiling;
   }

@@ -1,6 +1,8 @@
 // Which of the NVIDIA kernels a GPU can run, and which one `auto` takes.
 
 #include <cstdlib>
+#include <map>
+#include <mutex>
 #include <string_view>
 
 #include "backends/gpu/fusions/fused_ops.h"
@@ -9,6 +11,7 @@
 #include "backends/gpu/nvidia/gemm/split/split.h"
 #include "backends/gpu/nvidia/kernels.h"
 #include "backends/whole_step.h"
+#include "core/process.h"
 #include "gemmate/error.h"
 
 namespace gemmate::gpu {
@@ -32,8 +35,15 @@ template <bool built = has_mma>
 CoreRates measure_rates(const GpuTraits& gpu) {
   if constexpr (built) {
     if (gpu.matrix_cores) {
-      return {measure_f64_rate(gpu), measure_f32_rate(gpu), measure_f16_rate(gpu),
-              measure_int8_rate(gpu)};
+      // Once, since on a busy GPU each probe waits for its turn.
+      auto& [mutex, known] =
+          per_process([] { return std::pair<std::mutex, std::map<int, CoreRates>>(); });
+      const std::lock_guard lock(mutex);
+      if (!known.contains(gpu.index)) {
+        known[gpu.index] = {measure_f64_rate(gpu), measure_f32_rate(gpu), measure_f16_rate(gpu),
+                            measure_int8_rate(gpu)};
+      }
+      return known[gpu.index];
     }
   }
   return {};
@@ -133,9 +143,13 @@ KernelChoice choose_native_or_emulated(const GpuTraits& gpu, const GemmOp& op) {
   const auto [m, n, k] = size_of_product(op);
   const double arithmetic = static_cast<double>(m * n) * static_cast<double>(k) /
                             ((f64 ? gpu.rates.f64 : gpu.rates.f32) * gpu.multiprocessors);
-  emulated.gain = std::max(native.cycles, arithmetic) / emulated.cycles;
+  const double gain = std::max(native.cycles, arithmetic) / emulated.cycles;
   // The model is fitted only to Hopper's f32 split, so elsewhere a small gain may be none.
-  return emulated.gain > (gpu.hopper && !f64 ? 1 : 1.15) ? emulated : native;
+  if (gain <= (gpu.hopper && !f64 ? 1 : 1.15)) return native;
+  // cuBLAS reaches about 0.8 of the peak, also where our own kernel does not.
+  emulated.gain = std::min(gain, arithmetic / 0.8 / emulated.cycles);
+  emulated.native = std::make_shared<KernelChoice>(std::move(native));
+  return emulated;
 }
 
 /// A weight gradient's operands are sparse and range widely, so the f16 split would be in vain.

@@ -312,7 +312,8 @@ KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan,
                         across * moving(panel.n * k, each_element) +
                         panels * (moving(panel.m * k, each_element) + product.cycles +
                                   moving(panel.m * panel.n, each_element));
-  return {"ozaki", cycles, run};
+  return {
+      .kernel = "ozaki", .cycles = cycles, .run = run, .verdict_offset = offsetof(Verdict, moduli)};
 }
 
 }  // namespace gemmate::gpu::ozaki
