@@ -50,8 +50,8 @@ View make_view(const Source& array, const std::string& name = "arrays") {
           element_type(array.dtype(), name),
           static_cast<std::int64_t>(array.shape(0)),
           static_cast<std::int64_t>(array.shape(1)),
-          array.stride(0),
-          array.stride(1)};
+          stride_of(array, 0),
+          stride_of(array, 1)};
 }
 
 template <class Result, class View>

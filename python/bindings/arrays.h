@@ -21,6 +21,13 @@ using AnyArray = nb::ndarray<nb::ro>;
 /// Throws InputError for an element type that we do not have.
 DType type_of(const AnyArray& array, std::string_view name = "arrays");
 
+/// In elements. CuPy divides a negative stride in bytes as an unsigned number, which this undoes.
+template <class... Traits>
+std::int64_t stride_of(const nb::ndarray<Traits...>& array, std::size_t axis) {
+  const std::uint64_t bytes = static_cast<std::uint64_t>(array.stride(axis)) * array.itemsize();
+  return static_cast<std::int64_t>(bytes) / static_cast<std::int64_t>(array.itemsize());
+}
+
 /// The array must outlive the view. Throws InputError for an element type that we do not have.
 ConstMatrixView view_of(const ConstArray& array);
 MatrixView view_of(const Array& array);

@@ -30,7 +30,7 @@ struct Dimension {
 };
 
 Dimension dimension(const AnyArray& array, std::size_t axis) {
-  return {shape_of(array)[axis], array.stride(axis)};
+  return {shape_of(array)[axis], stride_of(array, axis)};
 }
 
 /// Batches are aligned at their ends. A dimension that is missing, or is 1, repeats.
@@ -107,7 +107,7 @@ BatchedProduct broadcast(const AnyArray& a, const AnyArray& b, const AnyArray& o
   }
   product.c = matrix_of(out, product.axes.size(), a.ndim() > 1, b.ndim() > 1);
   for (std::size_t axis = 0; axis < product.axes.size(); ++axis) {
-    product.axes[axis].c_stride = out.stride(axis);
+    product.axes[axis].c_stride = stride_of(out, axis);
   }
   return product;
 }
