@@ -81,6 +81,8 @@ def check_a_hook_may_wait_for_a_call_in_a_callback():
     same(model[0][0].weight.grad, whole[0][0].weight.grad)
 
 
+# Wherever there is a GPU, PowerSGD synchronises its tensors' device, and fails if that is the CPU.
+@patch("torch.cuda.is_available", lambda: DEVICE.type == "cuda")
 def check_callbacks_start_collectives_in_one_order():
     """PowerSGD with buckets of one size, on ranks that are late at different moments."""
 

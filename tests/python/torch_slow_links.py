@@ -1,6 +1,7 @@
 """torch_slow_links.py DEVICE: `sync` and `send_bits` on 2 or 3 ranks, against a simulation."""
 
 import copy
+import math
 import sys
 import time
 from contextlib import nullcontext
@@ -101,7 +102,9 @@ def check_train_follows_the_simulation():
         layers = _core.train(launcher_job(), data, config, start).state.model.layers
         ours = [torch.tensor(each).flatten() for one in layers for each in (one.weight.T, one.bias)]
         rounds = None if sync == "step" else THROUGHOUT
-        theirs = simulate(Perceptron(), ADAMW, loss_of, EPOCH * 2, bits, rounds)
+        longer = 12 / math.hypot(*ROWS) if rounds else 1
+        adamw = partial(ADAMW, lr=0.01 * longer, weight_decay=0.01 / longer)
+        theirs = simulate(Perceptron(), adamw, loss_of, EPOCH * 2, bits, rounds)
         assert_close(torch.cat(ours), theirs[:528])
 
 

@@ -197,7 +197,9 @@ class Accelerator(accelerate.Accelerator):
     def wait_for_everyone(self) -> None:
         """Scripts call it before they save, so it ends a round of local steps."""
         self._average()
-        super().wait_for_everyone()
+        # Accelerate 1.15's own takes the local rank for the number of a GPU.
+        if dist.is_initialized():
+            dist.barrier()
 
     def end_training(self) -> None:
         self._average()
