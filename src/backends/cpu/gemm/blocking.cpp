@@ -132,12 +132,16 @@ void choose_block_of_b(const GemmOp& op, const MicroKernel& kernel, const Share&
   blocking.cols = even_block(share.cols, caches().resident / (blocking.depth * share.element),
                              kernel.tile_cols);
 
-  if (getenv("XD")) blocking.depth = even_block(share.depth, depth * atoi(getenv("XD")) / 2, 16);
-  if (getenv("XB") && blocking.pack_b == Packing::before && is_one_stream(op, share) &&
-      blocking.cols >= op.b.cols) {
+  // A stream is fetched while the block before it is used. Deep blocks read A in longer runs.
+  if (blocking.pack_b == Packing::before && reads_b_as_it_lies(op, kernel) &&
+      strips <= few_strips && is_one_stream(op, share) && op.b.row_stride <= blocking.cols) {
+    const std::int64_t room = caches().resident / 2 / (blocking.cols * share.element);
+    blocking.depth = even_block(share.depth, std::clamp(room, depth, 2 * depth),
+                                std::max<std::int64_t>(kernel.depth_grain, 16));
     blocking.prefetch_b = true;
     return;
   }
+
   // With few strips, fetching B takes as long as the arithmetic, so the two must overlap. Blocks
   // are then flat, with about as many rows as they have tiles: each tile fetches one row.
   blocking.prefetch_b = blocking.pack_b == Packing::during && from_memory && strips <= 8 &&
