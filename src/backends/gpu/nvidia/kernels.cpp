@@ -182,8 +182,9 @@ void find_features(GpuTraits& gpu, const DeviceProperties& properties) {
   // A multiprocessor of an H100 has 128, and a GeForce card's 2.
   if (const auto fast = switch_of("GEMMATE_GPU_FAST_F64")) gpu.rates.f64 = *fast ? 128 : 2;
   gpu.fast_f64 = gpu.rates.f64 > 16 && gpu.matrix_cores;
+  // The model is fitted to an H100. Faster memory would make it cut k where that does not pay.
   if (const double peak = peak_bytes_per_cycle(gpu); peak > 0)
-    gpu.memory_bytes_per_cycle = 0.8 * peak;
+    gpu.memory_bytes_per_cycle = std::min(gpu.memory_bytes_per_cycle, 0.8 * peak);
 }
 
 std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {
