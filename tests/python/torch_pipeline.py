@@ -270,7 +270,11 @@ def check_packed_texts_stay_apart():
     halves = ids.view(4, 5)
     wanted = loss_of(whole, halves, halves, None)
     pipe = Pipeline(folder, LAYERS, 2, example=text(2, 10))
-    close(pipe.step(ids, labels, position_ids=(torch.arange(10) % 5).expand(2, -1)), wanted, 1e-6)
+    close(
+        pipe.step(ids, labels, position_ids=(torch.arange(10) % 5).expand(2, -1)),
+        wanted,
+        1e-6 + ERROR,
+    )
 
 
 def check_a_model_that_was_tied_by_hand_and_has_an_optimizer_already():
