@@ -27,6 +27,8 @@ def readable(array: Any, name: str) -> Any:
     """Turns lists, and NumPy's other byte order, into arrays that a kernel can read."""
     if hasattr(array, "__dlpack__") and not isinstance(array, np.ndarray):
         return array
+    if np.ma.is_masked(array):
+        raise InputError(f"{name} has masked elements, which would count; use {name}.filled(0)")
     array = np.asarray(array)
     if array.dtype in _NUMPY_FLOATS and array.flags.aligned:
         return array

@@ -133,6 +133,13 @@ def test_batches_go_through_the_gpu(cuda):
     check_random_batches(NumPy(), 100, device="cuda")
 
 
+def test_masked_elements_are_refused():
+    a = np.ma.masked_greater(np.arange(4.0).reshape(2, 2), 2)
+    with pytest.raises(gemmate.InputError, match="b has masked elements"):
+        gemmate.matmul(np.eye(2), a)
+    assert gemmate.matmul(a[:1], np.eye(2)).tolist() == [[0, 1]]
+
+
 def test_batches_of_cupy_arrays(cuda):
     cupy = pytest.importorskip("cupy")
 

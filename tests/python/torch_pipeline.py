@@ -378,6 +378,11 @@ def check_trying_a_loss_leaves_it_as_it_was_and_takes_a_compiled_one():
 
     assert refused("has parameters", lambda: Pipeline(network(), loss=nn.Bilinear(5, 5, 1)))
 
+    def is_no_mean(loss):
+        """On the CPU, since these losses keep tensors that would not move to a GPU with them."""
+        pipe = Pipeline(network(), None, 2, loss=loss, device="cpu")
+        return refused("must be a mean", lambda: pipe.step(x, y))
+
     class Adaptive(nn.Module):
         def __init__(self):
             super().__init__()
@@ -389,7 +394,7 @@ def check_trying_a_loss_leaves_it_as_it_was_and_takes_a_compiled_one():
             return self.mean(z, y)
 
     adaptive = Adaptive()
-    assert refused("must be a mean", lambda: Pipeline(network(), None, 2, loss=adaptive).step(x, y))
+    assert is_no_mean(adaptive)
     assert adaptive.weights.tolist() == [1] * 5
 
     class Normalising(nn.Module):
@@ -404,16 +409,14 @@ def check_trying_a_loss_leaves_it_as_it_was_and_takes_a_compiled_one():
             return loss / self.scale.mul_(0.5).add_(loss.detach())
 
     moving = Normalising()
-    assert refused("must be a mean", lambda: Pipeline(network(), None, 2, loss=moving).step(x, y))
+    assert is_no_mean(moving)
     assert (moving.scale.item(), moving.total.item()) == (1, 1)
 
     class Ramping(Counting):
         def forward(self, z, y):
             return super().forward(z, y) * self.rows
 
-    assert refused(
-        "must be a mean", lambda: Pipeline(network(), None, 2, loss=Ramping()).step(x, y)
-    )
+    assert is_no_mean(Ramping())
 
 
 def check_stages_have_their_own_random_numbers_and_hold_what_was_planned():
