@@ -17,7 +17,7 @@ from gemmate.torch.pipeline.shards import Shards
 
 _INDEX = "checkpoint.json"
 _VERSION = 1
-_TABLES = {"gemmate.dict": dict, "gemmate.Counter": Counter}
+_TABLES: dict[str, type[dict[Any, Any]]] = {"gemmate.dict": dict, "gemmate.Counter": Counter}
 _NOT_SETTINGS = ("params", "param_names")
 _OF_THE_DEVICE = ("fused", "foreach", "capturable")  # these stay as each rank has them
 

@@ -133,7 +133,7 @@ class Model(ABC):
 
     def batch(self, *args: Any, **named: Any) -> Batch:
         if len(args) == 1 and isinstance(args[0], Mapping):
-            args, named = (), {**args[0], **named}
+            return self.batch(**args[0], **named)
         try:
             batch = self.name_batch(*args, **named)
         except TypeError as error:
