@@ -106,13 +106,10 @@ __global__ void __launch_bounds__(Block::threads, 1)
   open_ring<Block>(product, member, shared, warp);
   if (Block::planes > 1 && !product.output.guard.open()) return;
 
-  // Three groups of warps start with 168 registers each. The producers give most of theirs up.
-  constexpr bool trade_registers = Block::consumer_warps > 4;
   if (warp >= Block::consumer_warps) {
-    if constexpr (trade_registers) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (elect_one()) produce<Block>(product, member, shared, warp % 4);
+    run_producer<Block>(product, member, shared, warp);
   } else {
-    if constexpr (trade_registers) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    take_registers<Block>();
     consume<Block>(product, member, shared, warp);
   }
 }

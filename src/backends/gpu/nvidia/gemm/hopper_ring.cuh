@@ -219,6 +219,23 @@ __device__ __forceinline__ void open_ring(const HopperProduct& product, const Me
   await_previous_kernel();
 }
 
+/// Three groups of warps start with 168 registers each. The producers give most of theirs up.
+template <class Block>
+constexpr bool trades_registers = Block::consumer_warps > 4;
+
+template <class Block, class Arguments>
+__device__ __forceinline__ void run_producer(const Arguments& product, const Membership& member,
+                                             typename Block::Shared& shared, int warp) {
+  if constexpr (trades_registers<Block>) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+  if (elect_one()) produce<Block>(product, member, shared, warp % 4);
+}
+
+/// A consumer warp's first step.
+template <class Block>
+__device__ __forceinline__ void take_registers() {
+  if constexpr (trades_registers<Block>) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+}
+
 /// A consumer warp's view of the ring.
 template <class Block>
 class RingReader {

@@ -78,12 +78,11 @@ __global__ void __launch_bounds__(Block::threads, 1)
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
   open_ring<Block>(product, member, shared, warp);
   if (warp >= Block::consumer_warps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (elect_one()) produce<Block>(product, member, shared, warp % 4);
+    run_producer<Block>(product, member, shared, warp);
     return;
   }
 
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  take_registers<Block>();
   RingReader<Block> ring(shared, member.size, warp);
   for (int index = member.first; index < member.end; index += member.step) {
     const TilePlace place = product.order[index];

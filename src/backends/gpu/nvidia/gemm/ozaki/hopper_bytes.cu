@@ -22,11 +22,10 @@ __global__ void __launch_bounds__(Block::threads, 1)
   member.end = __shfl_sync(0xFFFFFFFFU, product.sums.tiles * product.sums.products(), 0);
 
   if (warp >= Block::consumer_warps) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (elect_one()) produce<Block>(product, member, shared, warp % 4);
+    run_producer<Block>(product, member, shared, warp);
     return;
   }
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  take_registers<Block>();
   RingReader<Block> ring(shared, member.size, warp);
   for (int index = member.first; index < member.end; index += member.step) {
     const TilePlace place = product.order[index];
