@@ -145,20 +145,34 @@ def save_model(
             other = folder / (CONFIG if has_adapter else ADAPTER_CONFIG)
             if ranks.me == 0 and other.exists():
                 raise InputError(f"{other} would be loaded with this model; use another folder")
-        if isinstance(model, LanguageModel) and not has_adapter:
+        if not isinstance(model, LanguageModel):
+            _write_sequential(ranks, own, staging)
+        elif has_adapter:
+            _write_adapter(ranks, model, own, staging)
+        else:
             _write_language_model(ranks, model, own, staging)
-            return
-        if isinstance(model, LanguageModel):
-            own = [each for each in own if model.adapter_may_hold(each)]
-        (whole,) = _collect(ranks, {name: w.tensor for w in own for name in w.names}, math.inf)
-        with together():
-            if ranks.me == 0 and isinstance(model, LanguageModel):
-                model.module.save_pretrained(
-                    staging, state_dict=whole, save_embedding_layers=model.was_resized or "auto"
-                )
-                (staging / "README.md").unlink(missing_ok=True)  # the user may have written one
-            elif ranks.me == 0:
-                _write(whole, staging / WEIGHTS)
+
+
+def _collect_whole(ranks: Ranks, own: list[Weight]) -> Tensors:
+    (whole,) = _collect(ranks, {name: w.tensor for w in own for name in w.names}, math.inf)
+    return whole
+
+
+def _write_sequential(ranks: Ranks, own: list[Weight], staging: Path) -> None:
+    whole = _collect_whole(ranks, own)
+    with together():
+        if ranks.me == 0:
+            _write(whole, staging / WEIGHTS)
+
+
+def _write_adapter(ranks: Ranks, model: LanguageModel, own: list[Weight], staging: Path) -> None:
+    whole = _collect_whole(ranks, [each for each in own if model.adapter_may_hold(each)])
+    with together():
+        if ranks.me == 0:
+            model.module.save_pretrained(
+                staging, state_dict=whole, save_embedding_layers=model.was_resized or "auto"
+            )
+            (staging / "README.md").unlink(missing_ok=True)  # the user may have written one
 
 
 def _write_language_model(
