@@ -6,13 +6,14 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-# One job runs both, since loading the libraries takes longer than the checks.
-BOTH = f"""
+# One job runs them all, since loading the libraries takes longer than the checks.
+SCRIPTS = f"""
 import sys; sys.path.append({str(HERE)!r})
 import torch_backend
 if torch_backend.SIZE == 3:
     torch_backend.dist.destroy_process_group()  # the Pipeline then runs beside Gloo
 import torch_pipeline
+import torch_pipeline_sequential
 """
 
 
@@ -26,5 +27,5 @@ def test_stock_features_and_pipelines_give_one_process_s_gradients(
 ):
     """The second job resumes from the first's checkpoint."""
     for ranks in (2, 3):
-        done = run_torch("-c", BOTH, tmp_path, f"{torch_device},cpu", ranks=ranks).ok()
-        assert done.stdout.count("all checks passed") == 2 * ranks
+        done = run_torch("-c", SCRIPTS, tmp_path, f"{torch_device},cpu", ranks=ranks).ok()
+        assert done.stdout.count("all checks passed") == 3 * ranks
