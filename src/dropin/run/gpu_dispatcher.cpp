@@ -36,15 +36,16 @@ Refusal GpuDispatcher::take(const GpuOffer& offer) {
   const BlasCall& call = offer.call;
   const double native_seconds = call.multiply_adds() / context_->native_rate(call.precision());
   if (native_seconds <= host_seconds || call.alpha == 0 || offer.batch == 0) return too_small;
-  if (const Refusal refusal = earlier_refusal(kind_of(offer))) return refusal;
+  const Kind kind = kind_of(offer);
+  if (const Refusal refusal = earlier_refusal(kind)) return refusal;
   if (offer.last_check != nullptr) {
     if (const Refusal refusal = offer.last_check(offer.subject)) return refusal;
   }
   try {
     const auto permission = context_->permit_during_capture();
     Plans plans;
-    if (const Refusal refusal = plan(offer, native_seconds, plans)) return refusal;
-    return enqueue(offer, plans);
+    if (const Refusal refusal = plan(offer, kind, native_seconds, plans)) return refusal;
+    return enqueue(offer, kind, plans);
   } catch (const std::exception& error) {
     return refusal_for(error);
   }
@@ -101,7 +102,8 @@ Refusal GpuDispatcher::open(void* stream) {
   return device_ == nullptr ? open_error_.c_str() : nullptr;
 }
 
-Refusal GpuDispatcher::plan(const GpuOffer& offer, double native_seconds, Plans& plans) {
+Refusal GpuDispatcher::plan(const GpuOffer& offer, const Kind& kind, double native_seconds,
+                            Plans& plans) {
   const std::lock_guard lock(mutex_);
   if (const Refusal refusal = open(offer.stream)) return refusal;
   for (std::int64_t item = 0; item < offer.batch; ++item) {
@@ -109,12 +111,12 @@ Refusal GpuDispatcher::plan(const GpuOffer& offer, double native_seconds, Plans&
         plans.emplace_back(plan_gemm(*device_, op_of(offer, item)))->gain_over_native();
     if (gain > least_gain && native_seconds * (1 - 1 / gain) > host_seconds) continue;
     if (refusals_.size() == most_refusals_kept) refusals_.clear();
-    return refusals_[kind_of(offer)] = gain > least_gain ? too_small : no_gain;
+    return refusals_[kind] = gain > least_gain ? too_small : no_gain;
   }
   return nullptr;
 }
 
-Refusal GpuDispatcher::enqueue(const GpuOffer& offer, const Plans& plans) {
+Refusal GpuDispatcher::enqueue(const GpuOffer& offer, const Kind& kind, const Plans& plans) {
   std::int64_t bytes = 1;
   for (const auto& plan : plans) bytes = std::max(bytes, plan->workspace_bytes());
   const Buffer workspace = context_->workspace(offer.stream, bytes);
@@ -122,19 +124,19 @@ Refusal GpuDispatcher::enqueue(const GpuOffer& offer, const Plans& plans) {
   const std::unique_ptr<Stream> stream = device_->borrow_stream(offer.stream);
   *offer.spoiled = offer.call.beta != 0;
   for (const auto& plan : plans) plan->enqueue(*stream, workspace.get());
-  if (needs_verdict(offer)) {
+  if (needs_verdict(kind, offer.stream)) {
     const bool declined = plans.back()->declined(*stream, workspace.get());
     const std::lock_guard lock(mutex_);
     if (verdicts_.size() == most_refusals_kept) verdicts_.clear();
-    verdicts_[kind_of(offer)] = {declined, calls_a_verdict};
+    verdicts_[kind] = {declined, calls_a_verdict};
   }
   *offer.spoiled = false;
   return nullptr;
 }
 
-bool GpuDispatcher::needs_verdict(const GpuOffer& offer) {
+bool GpuDispatcher::needs_verdict(const Kind& kind, void* stream) {
   const std::lock_guard lock(mutex_);
-  return !verdicts_.contains(kind_of(offer)) && !context_->is_capturing(offer.stream);
+  return !verdicts_.contains(kind) && !context_->is_capturing(stream);
 }
 
 }  // namespace gemmate::dropin

@@ -45,9 +45,9 @@ class GpuDispatcher {
   static Kind kind_of(const GpuOffer& offer);
   Refusal earlier_refusal(const Kind& kind);
   Refusal open(void* stream);
-  Refusal plan(const GpuOffer& offer, double native_seconds, Plans& plans);
-  Refusal enqueue(const GpuOffer& offer, const Plans& plans);
-  bool needs_verdict(const GpuOffer& offer);
+  Refusal plan(const GpuOffer& offer, const Kind& kind, double native_seconds, Plans& plans);
+  Refusal enqueue(const GpuOffer& offer, const Kind& kind, const Plans& plans);
+  bool needs_verdict(const Kind& kind, void* stream);
 
   std::unique_ptr<GpuContext> context_;
   std::mutex mutex_;  // for the rest
