@@ -67,7 +67,7 @@ class CudaContext final : public GpuContext {
     properties.allocType = CU_MEM_ALLOCATION_TYPE_PINNED;
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location.id = device_;
-    check(driver_.create_pool(&pool_, &properties), "create a memory pool");
+    if (pool_ == nullptr) check(driver_.create_pool(&pool_, &properties), "create a memory pool");
     // By default a pool is emptied whenever the program waits for the GPU.
     cuuint64_t kept = total_bytes_ / most_for_a_product;
     check(driver_.set_pool_attribute(pool_, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, &kept),

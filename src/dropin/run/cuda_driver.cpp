@@ -37,6 +37,8 @@ CudaDriver find_cuda_driver() {
 
 void check(CUresult status, const char* doing) {
   if (status == CUDA_SUCCESS) return;
+  if (status == CUDA_ERROR_OUT_OF_MEMORY)
+    throw RunError(concat("cuda failed to ", doing, ": out of memory"));
   throw RunError(concat("cuda failed to ", doing, ", with status ", static_cast<int>(status)));
 }
 

@@ -1,6 +1,8 @@
 #include "dropin/run/gpu_dispatcher.h"
 
+#include <algorithm>
 #include <iostream>
+#include <string_view>
 
 #include "core/text.h"
 #include "device/planning.h"
@@ -18,6 +20,14 @@ constexpr std::size_t most_refusals_kept = 4096;
 // The device judges the operands, and ours is slower than cuBLAS when it declines them. So one call
 // in this many of a kind waits for the verdict, which holds for the others. It reads no clock.
 constexpr int calls_a_verdict = 32;
+
+constexpr Refusal short_of_memory = "the GPU is short of memory";
+
+/// By the words of our allocator and of CUDA, since the known-answer test keeps only the text.
+bool is_shortage(std::string_view error) {
+  return error.find("not enough free memory") != std::string_view::npos ||
+         error.find("out of memory") != std::string_view::npos;
+}
 
 /// As the transposed product, so that C lies by rows and the bias has one for each column.
 GemmOp op_of(const GpuOffer& offer, std::int64_t item) {
@@ -88,24 +98,37 @@ Refusal GpuDispatcher::earlier_refusal(const Kind& kind) {
   return found != refusals_.end() ? found->second : nullptr;
 }
 
-Refusal GpuDispatcher::open(void* stream) {
-  if (device_ == nullptr && open_error_.empty()) {
-    // Opening frees memory, which waits for the whole GPU.
-    if (context_->is_capturing(stream)) return "a graph was captured before any large product ran";
-    try {
-      device_ = context_->open();
-    } catch (const std::exception& error) {
+Refusal GpuDispatcher::open(void* stream, double native_seconds) {
+  if (device_ != nullptr) return nullptr;
+  if (!open_error_.empty()) return open_error_.c_str();
+  pause_left_s_ -= native_seconds;
+  if (pause_left_s_ > 0) return short_of_memory;
+  // Opening frees memory, which waits for the whole GPU.
+  if (context_->is_capturing(stream)) return "a graph was captured before any large product ran";
+  try {
+    std::unique_ptr<Device> device = context_->open();
+    // A kernel that had no room for its test would be left out for good.
+    if (std::ranges::none_of(device->failed_kernels, is_shortage, &KernelFailure::message)) {
+      device_ = std::move(device);
+      return nullptr;
+    }
+  } catch (const std::exception& error) {
+    if (!is_shortage(error.what())) {
       open_error_ = error.what();
       std::cerr << concat("gemmate: taking no products on a GPU: ", open_error_, "\n");
+      return open_error_.c_str();
     }
   }
-  return device_ == nullptr ? open_error_.c_str() : nullptr;
+  pause_left_s_ = next_pause_s_;
+  next_pause_s_ *= 2;
+  return short_of_memory;
 }
 
 Refusal GpuDispatcher::plan(const GpuOffer& offer, const Kind& kind, double native_seconds,
                             Plans& plans) {
   const std::lock_guard lock(mutex_);
-  if (const Refusal refusal = open(offer.stream)) return refusal;
+  const double batch_seconds = native_seconds * static_cast<double>(offer.batch);
+  if (const Refusal refusal = open(offer.stream, batch_seconds)) return refusal;
   for (std::int64_t item = 0; item < offer.batch; ++item) {
     const double gain =
         plans.emplace_back(plan_gemm(*device_, op_of(offer, item)))->gain_over_native();
@@ -120,7 +143,7 @@ Refusal GpuDispatcher::enqueue(const GpuOffer& offer, const Kind& kind, const Pl
   std::int64_t bytes = 1;
   for (const auto& plan : plans) bytes = std::max(bytes, plan->workspace_bytes());
   const Buffer workspace = context_->workspace(offer.stream, bytes);
-  if (workspace == nullptr) return "the GPU is short of memory";
+  if (workspace == nullptr) return short_of_memory;
   const std::unique_ptr<Stream> stream = device_->borrow_stream(offer.stream);
   *offer.spoiled = offer.call.beta != 0;
   for (const auto& plan : plans) plan->enqueue(*stream, workspace.get());

@@ -16,6 +16,7 @@ struct Script {
   double gain = 3;
   double rate = 1;
   bool capturing = false, has_memory = true, opens = true, launches = true, declines = false;
+  std::string shortage, kernels_complaint;  ///< of opening
   int opened = 0, planned = 0, permits = 0;
 };
 
@@ -70,7 +71,11 @@ struct ScriptedContext final : GpuContext {
   std::unique_ptr<Device> open() override {
     ++script.opened;
     if (!script.opens) throw InputError("no code");
-    return std::make_unique<GainingDevice>(script);
+    if (!script.shortage.empty()) throw InputError(script.shortage);
+    auto device = std::make_unique<GainingDevice>(script);
+    if (!script.kernels_complaint.empty())
+      device->failed_kernels.push_back({"other", Precision::f32, script.kernels_complaint});
+    return device;
   }
   Buffer workspace(void*, std::int64_t bytes) override {
     EXPECT_EQ(script.permits, 1);
@@ -207,6 +212,28 @@ TEST_F(Dispatching, ADeviceThatDoesNotOpenIsTriedOnce) {
   EXPECT_EQ(outcome(), "no code");
   EXPECT_EQ(outcome(), "no code");
   EXPECT_EQ(script.opened, 1);
+}
+
+TEST_F(Dispatching, AGpuThatIsTooFullToOpenIsTriedEverMoreRarely) {
+  script.rate = 1000 * 8;  // eight calls a second
+  script.shortage = "cuda:0 has not enough free memory for 4 MB; use smaller sizes";
+  for (int call = 0; call < 1000; ++call) ASSERT_EQ(outcome(), "the GPU is short of memory");
+  EXPECT_EQ(script.opened, 7);
+  script.shortage.clear();
+  for (int call = 0; call < 1000; ++call) outcome();
+  EXPECT_EQ(outcome(), "taken");
+  EXPECT_EQ(script.opened, 8);
+}
+
+TEST_F(Dispatching, AShortageInAKnownAnswerTestCostsNoKernel) {
+  script.rate = 1e-3;  // Each call outlasts the pause.
+  script.shortage = "cuda failed to create a stream: out of memory";
+  EXPECT_EQ(outcome(), "the GPU is short of memory");
+  script.shortage.clear();
+  script.kernels_complaint = "other could not take its test: cuda failed to launch: out of memory";
+  EXPECT_EQ(outcome(), "the GPU is short of memory");
+  script.kernels_complaint = "other failed its test";
+  EXPECT_EQ(outcome(), "taken");
 }
 
 TEST_F(Dispatching, PassingTroublesAreNotRemembered) {

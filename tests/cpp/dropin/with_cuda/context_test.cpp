@@ -21,7 +21,7 @@ struct FakeStream {
 
 struct FakeGpu {
   bool primary = true, full = false;
-  int allocations = 0, out_of_pool = 0;
+  int ordinal = 0, allocations = 0, pools = 0, out_of_pool = 0;
   std::function<void()> user_object;
 } gpu;
 
@@ -39,7 +39,7 @@ CUresult give(T* out, std::type_identity_t<T> value) {
 /// An H100 with 1 GB.
 const CudaDriver driver = {
     .current_context = [](CUcontext* context) { return give(context, nullptr); },
-    .context_device = [](CUdevice* device) { return give(device, 0); },
+    .context_device = [](CUdevice* device) { return give(device, gpu.ordinal); },
     .device_attribute =
         [](int* value, CUdevice_attribute which, CUdevice) {
           return give(value,
@@ -54,6 +54,13 @@ const CudaDriver driver = {
     .release_primary = [](CUdevice) { return CUDA_SUCCESS; },
     .total_memory = [](size_t* bytes, CUdevice) { return give(bytes, 1024 * megabyte); },
     .allocate = allocate,
+    .create_pool =
+        [](CUmemoryPool* pool, const CUmemPoolProps*) {
+          if (gpu.full) return CUDA_ERROR_OUT_OF_MEMORY;
+          ++gpu.pools;
+          return give(pool, reinterpret_cast<CUmemoryPool>(&gpu));
+        },
+    .set_pool_attribute = [](CUmemoryPool, CUmemPool_attribute, void*) { return CUDA_SUCCESS; },
     .allocate_from_pool =
         [](CUdeviceptr* address, size_t bytes, CUmemoryPool, CUstream) {
           gpu.out_of_pool += !gpu.full;
@@ -95,6 +102,20 @@ TEST_F(CudaWorkspace, OnlyThePrimaryContextIsServed) {
   EXPECT_NEAR(2e-12 * context->native_rate(Precision::f32), 52, 3);
   gpu.primary = false;
   EXPECT_EQ(current_cuda_context(driver), nullptr);
+}
+
+TEST_F(CudaWorkspace, OpeningNamesAShortageAndMakesOnePool) {
+  gpu = {.full = true, .ordinal = 9999};  // which no machine has
+  context = current_cuda_context(driver);
+  try {
+    context->open();
+    ADD_FAILURE();
+  } catch (const RunError& error) {
+    EXPECT_STREQ(error.what(), "cuda failed to create a memory pool: out of memory");
+  }
+  gpu.full = false;
+  for (int attempt = 0; attempt < 2; ++attempt) EXPECT_THROW(context->open(), InputError);
+  EXPECT_EQ(gpu.pools, 1);
 }
 
 TEST_F(CudaWorkspace, OutsideACaptureItGoesBackToThePool) {
