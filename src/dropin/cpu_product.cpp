@@ -2,6 +2,9 @@
 
 #include <omp.h>
 
+#include <cfenv>
+#include <cmath>
+
 #include "backends/cpu/cpu_stream.h"
 #include "backends/cpu/gemm/blocked_gemm.h"
 #include "backends/cpu/gemm/split_k.h"
@@ -28,14 +31,18 @@ class Workspace {
   std::int64_t capacity_ = 0;
 };
 
-}  // namespace
-
-int cpu_thread_count() {
-  const int threads = per_process([] { return default_thread_count(); });
-  return omp_in_parallel() != 0 ? 1 : std::min(threads, omp_get_max_threads());
+template <class Real>
+bool has_nan(ConstMatrixView c) {
+  for (std::int64_t row = 0; row < c.rows; ++row) {
+    const Real* first = static_cast<const Real*>(c.data) + row * c.row_stride;
+    for (std::int64_t col = 0; col < c.cols; ++col) {
+      if (std::isnan(first[col * c.col_stride])) return true;
+    }
+  }
+  return false;
 }
 
-void multiply_on_cpu(const BlasCall& call, int threads) {
+void multiply(const BlasCall& call, int threads) {
   if ((call.alpha == 0 || call.k == 0) && call.beta == 1) return;
   const GemmOp op = {call.a_view(), call.b_view(), call.c_view(), call.precision(),
                      Epilogue{.alpha = call.alpha, .beta = call.beta}};
@@ -48,6 +55,22 @@ void multiply_on_cpu(const BlasCall& call, int threads) {
   std::byte* const room = per_thread<Workspace>().at_least(gemm.workspace_bytes());
   cpu::run_team(gemm.worth_threads() ? threads : 1,
                 [&gemm, room](const cpu::Team& team) { gemm.run(team, room); });
+}
+
+}  // namespace
+
+int cpu_thread_count() {
+  const int threads = per_process([] { return default_thread_count(); });
+  return omp_in_parallel() != 0 ? 1 : std::min(threads, omp_get_max_threads());
+}
+
+void multiply_on_cpu(const BlasCall& call, int threads) {
+  const bool was_invalid = std::fetestexcept(FE_INVALID) != 0;
+  multiply(call, threads);
+  if (was_invalid || std::fetestexcept(FE_INVALID) == 0) return;
+  // The zeros that pad a tile meet the operands' infinities, and NumPy would warn of that.
+  const auto is_real = call.type == DType::f64 ? has_nan<double> : has_nan<float>;
+  if (!is_real(call.c_view())) std::feclearexcept(FE_INVALID);
 }
 
 }  // namespace gemmate::dropin

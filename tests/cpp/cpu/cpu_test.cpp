@@ -2,6 +2,7 @@
 #include <omp.h>
 
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <cmath>
 #include <cstdlib>
@@ -164,6 +165,23 @@ TEST(Blas, SumsAllOfALongK) {
   std::vector<float> c(6, 5);
   cblas_sgemm(101, 111, 111, 2, 3, k, 2, a.data(), k, b.data(), 3, -1, c.data(), 3);
   EXPECT_EQ(c, (std::vector<float>{-5, 2 * k - 5, 4 * k - 5, -5, 2 * k - 5, 4 * k - 5}));
+}
+
+TEST(Blas, RaisesInvalidOnlyIfItMakesANan) {
+  const auto raises = [](int n, float last_of_b) {
+    constexpr int m = 7, k = 3;
+    std::vector<float> a(std::size_t{m} * k, 1), b(std::size_t{k} * n, 1), c(std::size_t{m} * n);
+    a.back() = INFINITY;
+    b.back() = last_of_b;
+    cblas_sgemm(101, 111, 111, m, n, k, 1, a.data(), k, b.data(), n, 0, c.data(), n);
+    return std::fetestexcept(FE_INVALID) != 0;
+  };
+  for (int n = 1; n <= 70; ++n) {
+    std::feclearexcept(FE_INVALID);
+    EXPECT_FALSE(raises(n, 1)) << n;
+    EXPECT_TRUE(raises(n, 0)) << n;
+    EXPECT_TRUE(raises(n, 1)) << n;  // The caller's flag stays.
+  }
 }
 
 TEST(Blas, NamesABadArgumentAndLeavesCAlone) {
