@@ -1,7 +1,9 @@
 """Stock features on the "gemmate" back end, on each rank: torch_backend.py FOLDER DEVICE,DEVICE."""
 
 import copy
+import os
 import sys
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -20,6 +22,7 @@ from torch.testing import assert_close
 
 import gemmate.torch
 from gemmate.torch.joining import launcher_job
+from gemmate.torch.work import _waiter, wait_for_callbacks
 from torch_checks import from_all, refused, run_checks, warns
 
 FOLDER, DEVICES = Path(sys.argv[1]), sys.argv[2].split(",")
@@ -205,6 +208,48 @@ def check_a_call_does_not_overtake_a_collective_on_its_tensor():
     same(parts[0], SIZE * total)
     dist.reduce(tensor := summed_soon(), 1)
     same(tensor, total * (SIZE if ME == 1 else 1))
+
+
+def check_a_collective_reads_what_an_earlier_callback_wrote():
+    def result(call, is_late):
+        """If late, the strided input is written only once the call waits for callbacks."""
+        mine, waits = values(ME, SIZE, 3), threading.Event()
+        tensor, out = mine.new_zeros(3, SIZE).T, mine.new_zeros(SIZE, SIZE, 3)
+        work = dist.barrier(async_op=True)
+        _waiter(os.getpid()).tasks.put(waits.wait if is_late else waits.set)
+        written = work.get_future().then(lambda _: tensor.copy_(mine))
+        if not is_late:
+            written.wait()
+        target = "gemmate.torch.backend.wait_for_callbacks"
+        with patch(target, lambda: (waits.set(), wait_for_callbacks())):
+            call(tensor, out)
+        return torch.cat([tensor[None], out])
+
+    calls = {
+        "all_reduce": lambda x, _: dist.all_reduce(x),
+        "reduce": lambda x, _: dist.reduce(x, 1),
+        "broadcast": lambda x, _: dist.broadcast(x, 1),
+        "all_gather": lambda x, out: dist.all_gather(list(out), x),
+        "all_gather_into_tensor": lambda x, out: dist.all_gather_into_tensor(out.view(-1, 3), x),
+        "reduce_scatter": lambda x, out: dist.reduce_scatter(out[0, 0], list(x)),
+        "reduce_scatter_tensor": lambda x, out: dist.reduce_scatter_tensor(out[0, :1], x),
+        "gather": lambda x, out: dist.gather(x, list(out) if ME == 1 else None, 1),
+        "scatter": lambda x, out: dist.scatter(out[0, 0], list(x) if ME == 1 else None, 1),
+        "all_to_all_single": lambda x, out: dist.all_to_all_single(out[0], x),
+    }
+    wrong = [
+        name for name, call in calls.items() if not result(call, True).equal(result(call, False))
+    ]
+    assert not wrong, wrong
+
+
+def check_all_gather_sends_one_copy_of_a_strided_tensor():
+    parts = [values(0, 4, 3) for _ in range(SIZE)]
+    with patch("gemmate.torch.backend._bytes", wraps=gemmate.torch.backend._bytes) as as_bytes:
+        dist.all_gather(parts, values(ME, 3, 4).T)
+    assert_close(parts, [values(rank, 3, 4).T for rank in range(SIZE)])
+    arrays = {call.args[0].data_ptr() for call in as_bytes.call_args_list}
+    assert len(arrays - {part.data_ptr() for part in parts}) == 1
 
 
 def check_a_broadcast_s_root_may_send_its_tensor_meanwhile():

@@ -31,6 +31,12 @@ def _collectives() -> _core.Collectives:
     return open_collectives(backend_job(), device, route)
 
 
+def _begin_collective(results: Tensors) -> Work:
+    """Comes before any copy of a tensor, which a callback may still be writing."""
+    wait_for_callbacks()
+    return Work(results)
+
+
 def _input(tensor: torch.Tensor, work: Work, writes: bool = False) -> torch.Tensor:
     if tensor.layout != torch.strided:
         raise InputError("the gemmate back end takes dense tensors only")
@@ -73,12 +79,8 @@ class Group(versions.ProcessGroup):
         """Keeps apart the calls of groups that have ranks in common."""
         return zlib.crc32(self.group_name.encode()) >> 1 << 32 | tag & 0xFFFFFFFF
 
-    def _begin_collective(self) -> None:
-        wait_for_callbacks()
-        self.collectives_so_far += 1
-
     def _start(self, work: Work, kind: str, *arrays: torch.Tensor, **options: Any) -> None:
-        self._begin_collective()
+        self.collectives_so_far += 1
         options.update(group=self._ranks, tag=self._tag())
         work.add(self._collectives.start(kind, *arrays, **options))
 
@@ -93,20 +95,21 @@ class Group(versions.ProcessGroup):
         self._start(work, kind, *arrays, op=op)
 
     def _exchange(self, sent: dict[int, torch.Tensor], received: dict[int, torch.Tensor]) -> Work:
-        work = Work(list(received.values()))
-        self._begin_collective()
+        work = _begin_collective(list(received.values()))
+        self.collectives_so_far += 1
+        # A tensor that goes to several peers is copied at most once.
+        flat = {tensor: _input(tensor, work) for tensor in set(sent.values())}
         if (me := self.rank()) in received:
             work.use(received[me], writes=True)
-            work.copy_afterwards(received.pop(me), _input(sent.pop(me), work).clone())
+            work.copy_afterwards(received.pop(me), flat[sent.pop(me)].clone())
         for peer, tensor in received.items():
             self._receive(work, tensor, peer, _OWN_TAG)
         for peer, tensor in sent.items():
-            self._send(work, tensor, peer, _OWN_TAG)
+            self._send(work, flat[tensor], peer, _OWN_TAG)
         return work
 
-    def _send(self, work: Work, tensor: torch.Tensor, peer: int, tag: int) -> None:
-        array = _bytes(_input(tensor, work))
-        work.add(self._collectives.send(array, self._ranks[peer], self._tag(tag)))
+    def _send(self, work: Work, flat: torch.Tensor, peer: int, tag: int) -> None:
+        work.add(self._collectives.send(_bytes(flat), self._ranks[peer], self._tag(tag)))
 
     def _receive(self, work: Work, tensor: torch.Tensor, peer: int, tag: int) -> None:
         array = _bytes(_output(tensor, work))
@@ -118,7 +121,7 @@ class Group(versions.ProcessGroup):
         return dict(enumerate(tensors))
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        work = Work(tensors)
+        work = _begin_collective(tensors)
         for tensor in tensors:
             self._reduce(work, "all_reduce", opts, _output(tensor, work))
         return work
@@ -126,21 +129,21 @@ class Group(versions.ProcessGroup):
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        work, is_root = Work(tensors), opts.rootRank == self.rank()
+        work, is_root = _begin_collective(tensors), opts.rootRank == self.rank()
         for tensor in tensors:
             array = _output(tensor, work) if is_root else _input(tensor, work).clone()
             self._reduce(work, "all_reduce", opts, array)
         return work
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        work, root = Work(tensors), self._ranks[opts.rootRank]
+        work, root = _begin_collective(tensors), self._ranks[opts.rootRank]
         for tensor in tensors:
             flat = (_input if opts.rootRank == self.rank() else _output)(tensor, work)
             self._start(work, "broadcast", _bytes(flat), root=root)
         return work
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any = None) -> Work:
-        work = Work(outputs)
+        work = _begin_collective(outputs)
         for output, tensor in zip(outputs, inputs, strict=True):
             self._start(
                 work, "all_gather", _bytes(_input(tensor, work)), _bytes(_output(output, work))
@@ -156,7 +159,7 @@ class Group(versions.ProcessGroup):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: Any = None
     ) -> Work:
-        work = Work(outputs)
+        work = _begin_collective(outputs)
         for output, tensor in zip(outputs, inputs, strict=True):
             self._reduce(work, "reduce_scatter", opts, _input(tensor, work), _output(output, work))
         return work
@@ -167,7 +170,7 @@ class Group(versions.ProcessGroup):
         return self.reduce_scatter_single_coalesced([output], [tensor], opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any = None) -> Work:
-        work = Work(outputs)
+        work = _begin_collective(outputs)
         for output, parts in zip(outputs, inputs, strict=True):
             joined = torch.stack([_input(part, work) for part in parts]).view(-1)
             self._reduce(work, "reduce_scatter", opts, joined, _output(output, work))
@@ -198,13 +201,13 @@ class Group(versions.ProcessGroup):
         return self.alltoall(parts(output, output_rows), parts(tensor, input_rows))
 
     def barrier(self, opts: Any = None) -> Work:
-        work = Work([])
+        work = _begin_collective([])
         self._start(work, "barrier")
         return work
 
     def send(self, tensors: Tensors, peer: int, tag: int) -> Work:
         work = Work(tensors, is_collective=False)
-        self._send(work, tensors[0], peer, tag)
+        self._send(work, _input(tensors[0], work), peer, tag)
         return work
 
     def recv(self, tensors: Tensors, peer: int, tag: int) -> Work:
