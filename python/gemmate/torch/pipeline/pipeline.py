@@ -24,6 +24,7 @@ from gemmate.torch.pipeline.plan import layers_of, make_plan
 from gemmate.torch.pipeline.probe import MakeOptimizer
 from gemmate.torch.pipeline.ranks import Ranks, group_of, together
 from gemmate.torch.pipeline.sequential import Loss, Sequential, evaluating
+from gemmate.torch.pipeline.shards import checksum_of
 from gemmate.torch.pipeline.source import Source
 from gemmate.torch.pipeline.stage import Passes, Stage
 
@@ -85,11 +86,7 @@ def _check_counts(layers: Any, microbatches: Any) -> None:
 
 
 def _describe(batch: Batch) -> str:
-    checksum = 0
-    for tensor in batch.values():
-        values = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy(), checksum)
-    return f"{list(input_of(batch).shape)} with the checksum {checksum:08x}"
+    return f"{list(input_of(batch).shape)} with the checksum {checksum_of(batch.values()):08x}"
 
 
 class Pipeline:

@@ -11,6 +11,13 @@ import torch
 from gemmate._core import InputError
 
 
+def checksum_of(tensors: Iterable[torch.Tensor], checksum: int = 0) -> int:
+    for tensor in tensors:
+        values = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy(), checksum)
+    return checksum
+
+
 def read_index(path: Path) -> tuple[list[str], Any]:
     """The names of the files, and the metadata."""
     try:
@@ -56,8 +63,7 @@ class Shards:
                 for name in file.keys():  # noqa: SIM118
                     rows = file.get_tensor(name)  # a mapping, of which little is read
                     ends = rows[:: max(len(rows) - 1, 1)] if rows.ndim > 1 else rows
-                    ends = ends.clone(memory_format=torch.contiguous_format)
-                    checksum = zlib.crc32(ends.view(-1).view(torch.uint8).numpy(), checksum)
+                    checksum = checksum_of([ends], checksum)
         return checksum
 
     def read(self, name: str) -> torch.Tensor:
