@@ -25,6 +25,8 @@ class KernelPlan : public Interface {
  public:
   /// The name of the table entry that will run.
   virtual std::string kernel() const = 0;
+  /// For an emulation, the entry that runs if it declines the operands. Else empty.
+  virtual std::string fallback_kernel() const { return {}; }
   /// Tiles, splits and repacking, for people.
   virtual std::string describe() const { return kernel(); }
   virtual std::int64_t workspace_bytes() const { return 0; }

@@ -22,26 +22,35 @@ const KernelFailure* failure_of(const Device& device, const std::string& name,
   return nullptr;
 }
 
-void refuse_failed(const Device& device, const std::string& name, Precision precision) {
-  if (const KernelFailure* failure = failure_of(device, name, precision)) {
-    throw InputError(concat(failure->message, "; or use another kernel"));
+/// An entry may pass an op on to another, or fall back to one.
+const KernelFailure* failure_of(const Device& device, const KernelPlan& plan, Precision precision) {
+  if (device.failed_kernels.empty()) return nullptr;
+  const std::unique_ptr<KernelPlan> native = plan.without_emulation();
+  for (const std::string& name :
+       {plan.kernel(), plan.fallback_kernel(), native ? native->kernel() : ""}) {
+    if (const KernelFailure* failure = failure_of(device, name, precision)) return failure;
   }
+  return nullptr;
+}
+
+void refuse(const KernelFailure* failure) {
+  if (failure != nullptr) throw InputError(concat(failure->message, "; or use another kernel"));
 }
 
 /// The device's own choice, or else the best of our entries that gave the known answers.
 std::unique_ptr<KernelPlan> plan_auto(Device& device, const GemmOp& op) {
-  const auto sound = [&](const std::string& name) {
-    return failure_of(device, name, op.precision) == nullptr;
+  const auto sound = [&](const auto& name_or_plan) {
+    return failure_of(device, name_or_plan, op.precision) == nullptr;
   };
   std::unique_ptr<KernelPlan> plan = device.plan_auto(op);
-  for (auto kernel = device.kernels().rbegin();
-       !sound(plan->kernel()) && kernel != device.kernels().rend(); ++kernel) {
+  for (auto kernel = device.kernels().rbegin(); !sound(*plan) && kernel != device.kernels().rend();
+       ++kernel) {
     if (!kernel->vendor && std::ranges::count(kernel->precisions, op.precision) > 0 &&
         sound(kernel->name)) {
       plan = kernel->plan(op);
     }
   }
-  refuse_failed(device, plan->kernel(), op.precision);
+  refuse(failure_of(device, *plan, op.precision));
   return plan;
 }
 
@@ -51,7 +60,7 @@ const GemmKernel& find_kernel(const Device& device, const std::string& name, Pre
   for (const GemmKernel& kernel : device.kernels()) {
     const bool accepts = std::ranges::count(kernel.precisions, precision) > 0;
     if (kernel.name == name && accepts) {
-      refuse_failed(device, name, precision);
+      refuse(failure_of(device, name, precision));
       return kernel;
     }
     known = known || kernel.name == name;
@@ -139,7 +148,7 @@ std::unique_ptr<KernelPlan> plan_gemm(Device& device, const GemmOp& op, const st
   if (kernel == "auto") return plan_auto(device, op);
   if (kernel == "fastest") return plan_fastest(device, op);
   std::unique_ptr<KernelPlan> plan = find_kernel(device, kernel, op.precision).plan(op);
-  refuse_failed(device, plan->kernel(), op.precision);  // An entry may pass an op on to another.
+  refuse(failure_of(device, *plan, op.precision));
   return plan;
 }
 
@@ -160,7 +169,7 @@ std::unique_ptr<KernelPlan> plan_batch(Device& device, const GemmOp& op, const B
   if (batch.axes.empty() || kernel != "auto") return nullptr;
   check_op(op);
   std::unique_ptr<KernelPlan> plan = device.plan_batch(op, batch);
-  if (plan && failure_of(device, plan->kernel(), op.precision) != nullptr) return nullptr;
+  if (plan && failure_of(device, *plan, op.precision) != nullptr) return nullptr;
   return plan;
 }
 

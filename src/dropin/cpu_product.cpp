@@ -69,8 +69,8 @@ void multiply_on_cpu(const BlasCall& call, int threads) {
   multiply(call, threads);
   if (was_invalid || std::fetestexcept(FE_INVALID) == 0) return;
   // The zeros that pad a tile meet the operands' infinities, and NumPy would warn of that.
-  const auto is_real = call.type == DType::f64 ? has_nan<double> : has_nan<float>;
-  if (!is_real(call.c_view())) std::feclearexcept(FE_INVALID);
+  const auto holds_nan = call.type == DType::f64 ? has_nan<double> : has_nan<float>;
+  if (!holds_nan(call.c_view())) std::feclearexcept(FE_INVALID);
 }
 
 }  // namespace gemmate::dropin

@@ -22,7 +22,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // Raise it when the checks or the file's format change.
-constexpr const char* folder_name = "known-answers-2";
+constexpr const char* folder_name = "known-answers-3";
 
 std::string variable(const char* name) {
   const char* value = std::getenv(name);
@@ -126,6 +126,7 @@ std::string judge(const KnownAnswer& answer, Device& device, Verdicts& verdicts)
     verdicts.add(answer.name, answer.check().value_or(""));
     return {};
   } catch (const RunError& error) {
+    if (is_shortage(error.what())) return error.what();
     // After a bad access, nothing works in this process, and that is not the next kernel's fault.
     try {
       device.create_stream()->synchronize();
@@ -175,6 +176,11 @@ Record& record() {
 }
 
 }  // namespace
+
+bool is_shortage(std::string_view error) {
+  return error.find("not enough free memory") != std::string_view::npos ||
+         error.find("out of memory") != std::string_view::npos;
+}
 
 void check_known_answers(Device& device, const std::string& key) {
   const std::lock_guard lock(record().mutex);

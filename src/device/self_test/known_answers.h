@@ -3,6 +3,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "device/device.h"
@@ -58,5 +59,8 @@ std::string known_answers_key(const DeviceInfo& info, Backend& backend);
 
 /// False if GEMMATE_KNOWN_ANSWERS is off.
 bool known_answers_wanted();
+
+/// Whether an error's text, which is all that a KernelFailure keeps, tells of a full device.
+bool is_shortage(std::string_view error);
 
 }  // namespace gemmate

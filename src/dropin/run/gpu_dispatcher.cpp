@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <iostream>
-#include <string_view>
 
 #include "core/text.h"
 #include "device/planning.h"
+#include "device/self_test/known_answers.h"
 #include "dropin/run/failure.h"
 
 namespace gemmate::dropin {
@@ -22,12 +22,6 @@ constexpr std::size_t most_refusals_kept = 4096;
 constexpr int calls_a_verdict = 32;
 
 constexpr Refusal short_of_memory = "the GPU is short of memory";
-
-/// By the words of our allocator and of CUDA, since the known-answer test keeps only the text.
-bool is_shortage(std::string_view error) {
-  return error.find("not enough free memory") != std::string_view::npos ||
-         error.find("out of memory") != std::string_view::npos;
-}
 
 /// As the transposed product, so that C lies by rows and the bias has one for each column.
 GemmOp op_of(const GpuOffer& offer, std::int64_t item) {

@@ -30,6 +30,7 @@ using Spoiler = std::function<void(const GemmOp&)>;
 
 struct PlantedPlan final : KernelPlan {
   std::string kernel() const override { return name; }
+  std::string fallback_kernel() const override { return fallback; }
   std::string describe() const override { return sized ? concat(name, op.c.rows) : name; }
   std::int64_t workspace_bytes() const override { return inner->workspace_bytes(); }
   void enqueue(Stream& stream, std::byte* workspace) const override {
@@ -38,12 +39,14 @@ struct PlantedPlan final : KernelPlan {
   }
 
   std::string name;
+  std::string fallback;
   bool sized = false;
   GemmOp op;
   std::unique_ptr<KernelPlan> inner;
   Spoiler spoil;
 };
 
+bool full = false;
 bool crashed = false;  ///< as after a bad access, when nothing works in the process
 
 using StepSpoiler = std::function<void(const WholeStepOp&, const StepInputs&)>;
@@ -84,6 +87,7 @@ class PlantedDevice final : public Device {
   Buffer allocate(std::int64_t bytes) override { return cpu_->allocate(bytes); }
   Buffer allocate_pinned(std::int64_t bytes) override { return cpu_->allocate(bytes); }
   std::unique_ptr<Stream> create_stream() override {
+    if (full) throw RunError("out of memory");
     if (crashed) throw RunError("the context is lost");
     return cpu_->create_stream();
   }
@@ -119,12 +123,14 @@ class PlantedDevice final : public Device {
   bool idle_claims = false;
   int plain_runs = 0;
   bool tiles_by_size = false;
+  std::string fallback_of_tuned;
 
  private:
   void add(const std::string& name, const Spoiler& spoil) {
     kernels_.push_back({name, {Precision::f32, Precision::bf16}, [=, this](const GemmOp& op) {
                           auto plan = std::make_unique<PlantedPlan>();
                           plan->name = name;
+                          if (name == "tuned") plan->fallback = fallback_of_tuned;
                           plan->sized = tiles_by_size && name == "tuned";
                           plan->op = op;
                           plan->inner = cpu_->plan_auto(op);
@@ -168,7 +174,7 @@ class KnownAnswers : public ::testing::Test {
     return WIFEXITED(status) ? WEXITSTATUS(status) : -1;
   }
 
-  fs::path only_file() const { return *fs::directory_iterator(folder / "known-answers-2"); }
+  fs::path only_file() const { return *fs::directory_iterator(folder / "known-answers-3"); }
 
   std::string key = ::testing::UnitTest::GetInstance()->current_test_info()->name();
   fs::path folder = fs::temp_directory_path() / concat("gemmate-", key, "-", getpid());
@@ -195,6 +201,18 @@ TEST_F(KnownAnswers, AFaultyKernelIsReportedAndNeverChosen) {
 
   device.failed_kernels.push_back({"plain", Precision::f32, "plain too"});
   EXPECT_TRUE(fails_with("known-answer", [&] { plan_gemm(device, op); }));
+}
+
+TEST_F(KnownAnswers, AKernelThatFallsBackToAFaultyOneIsNeverChosen) {
+  PlantedDevice device;
+  device.fallback_of_tuned = "native";
+  Matrix matrix(DType::f32, 8, 8);
+  const GemmOp op{matrix.view(), matrix.view(), matrix.view()};
+  EXPECT_EQ(plan_gemm(device, op)->kernel(), "tuned");
+
+  device.failed_kernels.push_back({"native", Precision::f32, "native is wrong"});
+  EXPECT_EQ(plan_gemm(device, op)->kernel(), "plain");
+  EXPECT_TRUE(fails_with("native is wrong", [&] { plan_gemm(device, op, "tuned"); }));
 }
 
 TEST_F(KnownAnswers, AFaultInTheLargeTilesAloneIsFound) {
@@ -232,6 +250,15 @@ TEST_F(KnownAnswers, OneErrorCostsNoKernel) {
   });
   check_known_answers(device, key);
   EXPECT_TRUE(device.failed_kernels.empty());
+}
+
+TEST_F(KnownAnswers, AFullDeviceIsNoCrash) {
+  const Spoiler fill_up = [](const GemmOp&) {
+    full = true;
+    throw RunError("cuda failed to launch a kernel: out of memory");
+  };
+  for (int run = 0; run < 2; ++run) ASSERT_NE(failures_of(start_check(fill_up)), 0);
+  EXPECT_EQ(failures_of(start_check()), 0);
 }
 
 TEST_F(KnownAnswers, OnlyASecondCrashRulesAKernelOut) {

@@ -134,7 +134,8 @@ class FusionClaim : public Claim {
                                             Precision precision) const {
     const bool failed = plan && std::ranges::any_of(settings_.failed, [&](const KernelFailure& f) {
                           return f.precision == precision &&
-                                 (f.kernel == fused_kernels || f.kernel == plan->kernel());
+                                 (f.kernel == fused_kernels || f.kernel == plan->kernel() ||
+                                  f.kernel == plan->fallback_kernel());
                         });
     return failed ? nullptr : std::move(plan);
   }
