@@ -28,7 +28,7 @@ PRECISIONS = {
 LAYERS = [(768, 2304), (768, 3072), (3072, 768), (768, 50304), (1024, 4096), (4096, 11008)]
 TILINGS = [
     f"{shape},{cluster},{splits}"
-    for shape, cluster, splits in product(range(9), ("1,1", "2,1", "1,2"), (1, 2, 3, 4))
+    for shape, cluster, splits in product(range(40), ("1,1", "2,1", "1,2"), (1, 2, 3, 4))
 ]
 
 Shape = tuple[int, int, int, str]  # m, n, k, and whether A and B are stored transposed

@@ -1,6 +1,7 @@
 # These are plain arithmetic, so they are built, and tested, without a toolkit.
 target_sources(gemmate PRIVATE fusions/claims.cpp fusions/pool_claims.cpp gemm/tiling.cpp
-                               nvidia/features.cpp nvidia/fusions/persistent/layout.cpp)
+                               gemm/tiling_cost.cpp nvidia/features.cpp
+                               nvidia/fusions/persistent/layout.cpp)
 
 file(GLOB portable_kernels CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} fusions/*.cu
      gemm/*.cu layers/*.cu ops/*.cu)

@@ -28,17 +28,24 @@ struct Question {
   bool b_turned = false;
   bool fused = false;   ///< with a bias, ReLU, and C in the operands' type
   bool sparse = false;  ///< B is mostly zeros, so that f32 may take another way
+  bool narrow = false;  ///< C has the operands' type, with no epilogue
 };
 
-// Ragged, in each layout, with a k that is split and one that is not.
-constexpr std::array<Question, 5> small_questions = {{{67, 45, 83, false, false, true},
+// Ragged, in each layout, with a k that is split and one that is not. Rows of C that
+// are multiples of 8 long may be stored in another way.
+constexpr std::array<Question, 7> small_questions = {{{67, 45, 83, false, false, true},
                                                       {41, 10, 584},
                                                       {37, 70, 51, true, true},
                                                       {19, 21, 1100, true, false},
-                                                      {131, 77, 29, false, true}}};
+                                                      {131, 77, 29, false, true},
+                                                      {75, 40, 1090, false, true, true},
+                                                      {150, 88, 200, true}}};
 /// Each sum has one term, and some are so small that an emulated f64 must take its other way.
 constexpr Question one_term_question = {.m = 67, .n = 45, .k = 8, .sparse = true};
 constexpr Question large_question = {2011, 2021, 523};
+/// An H100 fills its one wave with transposed tiles of an odd width.
+constexpr Question odd_tiles_question = {
+    .m = 311, .n = 8440, .k = 1000, .a_turned = true, .narrow = true};
 constexpr Question sparse_question = {.m = 1531, .n = 1543, .k = 523, .sparse = true};
 
 /// Fills a matrix whose rows repeat every `down`, and columns every `across`.
@@ -63,7 +70,7 @@ class Trial {
  public:
   Trial(Device& device, Stream& stream, const Question& question, Precision precision)
       : device_(device), stream_(stream), question_(question), op_{.precision = precision} {
-    const auto [m, n, k, a_turned, b_turned, fused, sparse] = question;
+    const auto [m, n, k, a_turned, b_turned, fused, sparse, narrow] = question;
     const DType storage = storage_type(precision);
     const DType real = accumulator_type(precision);
     // 13 bits are more than f16 and tf32 hold, and sums stay under 2^24.
@@ -76,7 +83,7 @@ class Trial {
 
     op_.a = upload(storage, m, k, row_period, a, a_turned);
     op_.b = upload(storage, n, k, col_period, b, !b_turned).transposed();
-    op_.c = allocate(fused ? storage : real, m, n);
+    op_.c = allocate(fused || narrow ? storage : real, m, n);
     if (fused) {
       op_.epilogue.bias = upload(real, n, 1, col_period, bias, true).data;
       op_.epilogue.activation = Activation::relu;
@@ -198,6 +205,8 @@ class Examiner {
     if (precision == Precision::f64)
       trials.emplace_back(device_, stream_, one_term_question, precision);
     trials.emplace_back(device_, stream_, large_question, precision);
+    if (size_of(storage_type(precision)) == 2)
+      trials.emplace_back(device_, stream_, odd_tiles_question, precision);
     if (precision == Precision::f32)
       trials.emplace_back(device_, stream_, sparse_question, precision);
     trials_ = std::move(trials);

@@ -75,6 +75,11 @@ template std::vector<float> OnGpu::read(ConstMatrixView);
 template std::vector<double> OnGpu::read(ConstMatrixView);
 
 std::string OnGpu::multiply(const GemmOp& op, const std::string& kernel) {
+  stream_->fill_bytes(op.c.data, 0xFF, bytes_of(op.c));
+  return add_product(op, kernel);
+}
+
+std::string OnGpu::add_product(const GemmOp& op, const std::string& kernel) {
   const std::unique_ptr<KernelPlan> plan = plan_gemm(*device_, op, kernel);
   if (plan->workspace_bytes() > workspace_bytes_) {
     stream_->synchronize();
@@ -83,7 +88,6 @@ std::string OnGpu::multiply(const GemmOp& op, const std::string& kernel) {
     workspace_ = device_->allocate(workspace_bytes_);
   }
   stream_->fill_bytes(workspace_.get(), 0xFF, plan->workspace_bytes());
-  stream_->fill_bytes(op.c.data, 0xFF, bytes_of(op.c));
   plan->enqueue(*stream_, workspace_.get());
   stream_->synchronize();
   return plan->describe();
@@ -93,7 +97,7 @@ bool OnGpu::falls_back(const GemmOp& op, const std::string& kernel) {
   const std::string plan = multiply(op, kernel);
   EXPECT_TRUE(contains(plan, "or else")) << plan;
   const std::vector<double> chosen = read<double>(op.c);
-  multiply(op, contains(plan, "or else mma") ? "mma" : "register_tiled");
+  multiply(op, plan_gemm(*device_, op, kernel)->fallback_kernel());
   return std::ranges::equal(chosen, read<double>(op.c),
                             [](double x, double y) { return x == y || (x != x && y != y); });
 }

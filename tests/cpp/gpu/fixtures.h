@@ -59,6 +59,8 @@ class OnGpu : public ::testing::Test {
 
   /// Runs `op` over a C of NaN and a dirty workspace, and returns the plan's description.
   std::string multiply(const GemmOp& op, const std::string& kernel);
+  /// The same, for an epilogue that reads C.
+  std::string add_product(const GemmOp& op, const std::string& kernel);
   /// Whether `kernel` leaves `op` to the native arithmetic, which shows in the bits.
   bool falls_back(const GemmOp& op, const std::string& kernel);
 

@@ -1,6 +1,7 @@
 // What the conformance suite's sizes cannot reach: every tiling, blocks that do many tiles, and
 // offsets beyond 32 bits.
 #include <algorithm>
+#include <random>
 #include <set>
 
 #include "bench/sampled_reference.h"
@@ -18,6 +19,10 @@ namespace {
 const auto each_precision = ::testing::Values(Precision::f64, Precision::f32, Precision::tf32,
                                               Precision::bf16, Precision::f16);
 const auto precision_name = [](const auto& info) { return std::string(name_of(info.param)); };
+
+/// More than any kernel has. A higher index stands for the last.
+constexpr int most_shapes = 40;
+constexpr std::array cuts = {"1,1,1", "1,1,2", "1,1,3", "2,1,1", "1,2,2", "2,2,1"};
 
 class Tiles : public OnGpu, public ::testing::WithParamInterface<Precision> {
  protected:
@@ -54,14 +59,14 @@ class Tiles : public OnGpu, public ::testing::WithParamInterface<Precision> {
     const Epilogue backward = {
         .gate = Gate::positive, .saved = integers(type, m, n).data, .gate_scale = 2};
     for (const int layout : layouts) {
-      const bool a_transposed = layout / 2 == 1;
+      const bool a_transposed = layout / 2 % 2 == 1;
       const bool b_transposed = layout % 2 == 1;
-      // The first three are a layer's products.
+      // The first three are a layer's products. From 4 on, they have no epilogue.
       const GemmOp op{integers(type, m, k, a_transposed), integers(type, k, n, b_transposed),
                       matrix(layout == 2 ? real : type, m, n), GetParam(),
                       layout == 0   ? forward
                       : layout == 1 ? backward
-                                    : Epilogue{.alpha = 0.5}};
+                                    : Epilogue{.alpha = layout == 3 ? 0.5 : 1}};
       multiply(op, "tiled");
       stream_->run(ConvertOp{op.c, expected});
       for (const auto& [kernel, tiling] : distinct_tilings(op)) {
@@ -99,11 +104,12 @@ class Tiles : public OnGpu, public ::testing::WithParamInterface<Precision> {
     std::vector<std::pair<std::string, std::string>> found;
     std::set<std::string> seen;
     for (const char* kernel : {"register_tiled", "mma_split", "mma", "ozaki", "hopper"}) {
-      for (int shape = 0; shape < 9 && has_kernel(kernel, op.precision); ++shape) {
-        for (const char* rest : {"1,1,1", "1,1,3", "2,1,1", "1,2,2", "2,2,1"}) {
+      for (int shape = 0; shape < most_shapes && has_kernel(kernel, op.precision); ++shape) {
+        for (const char* rest : cuts) {
           const std::string tiling = concat(shape, ",", rest);
           const Setting forced("GEMMATE_GPU_TILING", tiling);
           if (seen.insert(plan_gemm(*device_, op, kernel)->describe()).second) {
+            EXPECT_LT(shape, most_shapes - 1) << kernel << " may have more tiles than are tested";
             found.emplace_back(kernel, tiling);
           }
         }
@@ -115,17 +121,87 @@ class Tiles : public OnGpu, public ::testing::WithParamInterface<Precision> {
   std::uint64_t key_ = 0;
 };
 
-TEST_P(Tiles, AllAgreeOnRaggedEdges) { check_every_tiling(137, 267, 333, {0, 1, 2, 3}); }
+TEST_P(Tiles, AllAgreeOnRaggedEdges) {
+  check_every_tiling(137, 267, 333, {0, 1, 2, 3});
+  check_every_tiling(297, 280, 333, {0, 1, 2, 3, 4, 5, 6});
+}
 
-TEST_P(Tiles, AllAgreeOverManyWaves) { check_every_tiling(3217, 2840, 523, {0, 1, 2, 3}); }
+TEST_P(Tiles, AllAgreeOverManyWaves) { check_every_tiling(3217, 2840, 523, {0, 1, 2, 3, 6}); }
 
 // Fewer steps of k than a tile has pieces to store.
-TEST_P(Tiles, AllAgreeOnAShortK) { check_every_tiling(3217, 2840, 70, {0, 1}); }
+TEST_P(Tiles, AllAgreeOnAShortK) { check_every_tiling(3217, 2840, 70, {0, 1, 4}); }
 
 TEST_P(Tiles, AllAgreeOnAFewColumns) {
   check_every_tiling(137, 10, 1064, {0, 1, 2});
   check_every_tiling(1, 1, 512, {0});
+  check_every_tiling(3, 1000, 264, {0, 1, 2, 3, 4, 5, 6});
+  check_every_tiling(1000, 40, 264, {0, 1, 2, 3, 4, 5, 6});
   check_every_tiling(50, 16, 4104, {0});
+}
+
+// Tiles at C's edges overlap their neighbours, and must not add to C twice or write beside it.
+TEST_P(Tiles, RandomOnesWriteEachElementOnceAndNothingElse) {
+  const DType type = storage_type(GetParam());
+  const DType real = accumulator_type(GetParam());
+  constexpr int side = 704;
+  const MatrixView source = integers(type, side, side);
+  const MatrixView bias = integers(real, 1, side);
+  const MatrixView expected = matrix(real, side, side, false, 1);
+  const MatrixView room = matrix(real, side, side);
+  const MatrixView totals = matrix(DType::f64, 1, 2);
+  const std::array frames = {matrix(type, side, side), matrix(real, side, side)};
+  const std::string kernel = has_kernel("hopper", GetParam()) ? "hopper" : "auto";
+  std::mt19937 generator(7);
+  const auto below = [&](std::size_t end) { return static_cast<int>(generator() % end); };
+  const auto length = [&] { return below(4) == 0 ? 1 + below(640) : 8 + 8 * below(80); };
+  const auto operand = [&](int rows, int cols) {
+    return (below(2) == 0 ? source : source.transposed())
+        .block(8 * below(4), 8 * below(4), rows, cols);
+  };
+  for (int trial = 0; trial < 1500; ++trial) {
+    const std::array sizes = {length(), length(), length()};
+    const auto [m, n, k] = sizes;
+    const MatrixView frame = frames[below(4) / 3];
+    const MatrixView c = frame.block(3, 16, m, n);
+    const std::array<Epilogue, 6> epilogues = {
+        {{},
+         {},
+         {.alpha = -2},
+         {.beta = 2},
+         {.bias = bias.data, .activation = Activation::relu},
+         {.gate = Gate::positive, .saved = c.data, .gate_scale = 2}}};
+    const GemmOp op{operand(m, k), operand(k, n), c, GetParam(),
+                    epilogues[below(epilogues.size())]};
+    const auto run = [&](const std::string& name) {
+      stream_->run(ConvertOp{source, frame});
+      return add_product(op, name);
+    };
+    run("tiled");
+    stream_->run(ConvertOp{frame, expected});
+    const int shape = below(below(2) == 0 ? most_shapes : 8);
+    const Setting forced("GEMMATE_GPU_TILING", concat(shape, ",", cuts[below(cuts.size())]));
+    const std::string plan = run(kernel);
+    ASSERT_EQ(squared_difference(frame, expected, room, totals.data), 0)
+        << plan << ", trial " << trial;
+  }
+}
+
+// A stage that is handed back before it has been read spoils about one in a hundred of these.
+TEST_P(Tiles, NoRunOfManyDiffers) {
+  const DType type = storage_type(GetParam());
+  const DType real = accumulator_type(GetParam());
+  const GemmOp op{integers(type, 2500, 700, true), integers(type, 700, 900),
+                  matrix(real, 2500, 900), GetParam()};
+  const MatrixView expected = matrix(real, 2500, 900, false, 1);
+  const MatrixView totals = matrix(DType::f64, 1, 2);
+  const MatrixView room = matrix(real, 2500, 900);
+  multiply(op, "tiled");
+  stream_->run(ConvertOp{op.c, expected});
+  const Setting forced("GEMMATE_GPU_TILING", "0,1,1,1");
+  for (int run = 0; run < 1000; ++run) {
+    const std::string plan = multiply(op, "auto");
+    ASSERT_EQ(squared_difference(op.c, expected, room, totals.data), 0) << plan << ", run " << run;
+  }
 }
 
 TEST_P(Tiles, EachRunGivesTheSameBits) {

@@ -98,6 +98,22 @@ TEST(Tiling, AForcedSplitLeavesNoPartEmpty) {
   EXPECT_EQ(concat(choose({64, 64, 5 * 64})), "64x64 tiles, k in 3 parts");
 }
 
+TEST(Tiling, TwoSplitsWithNoOtherClusterAreAPair) {
+  const std::array<TileShape, 2> pairing = {
+      {{.rows = 64, .cols = 128, .depth = 64, .can_pair = true},
+       {.rows = 128, .cols = 64, .depth = 64, .transposed = true, .can_pair = true}}};
+  for (const auto& [text, splits, paired] : {std::tuple{"0,1,1,2", 2, true},
+                                             {"0,2,1,2", 2, false},
+                                             {"0,1,1,3", 3, false},
+                                             {"1,1,1,2", 2, true},
+                                             {"1,2,1,2", 1, false},
+                                             {"1,1,1,3", 1, false}}) {
+    const Setting forced("GEMMATE_GPU_TILING", text);
+    const Tiling tiling = choose_tiling(h100, {512, 512, 4096}, pairing, rates);
+    EXPECT_EQ(std::pair(tiling.splits, tiling.paired), std::pair(splits, paired)) << text;
+  }
+}
+
 TEST(Tiling, AMalformedSettingIsRefused) {
   for (const char* text : {"", "big", "0,3,1,1", "0,1,1,0", "-1,1,1,1", "0,1,1"}) {
     const Setting forced("GEMMATE_GPU_TILING", text);

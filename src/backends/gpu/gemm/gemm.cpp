@@ -19,6 +19,7 @@ class ChosenPlan final : public KernelPlan {
   }
 
   std::string kernel() const override { return choice_.kernel; }
+  std::string fallback_kernel() const override { return choice_.fallback; }
   std::string describe() const override {
     std::vector<std::string> notes;
     Launcher rehearsal(gpu_, &notes);
@@ -148,9 +149,7 @@ bool suits_tuned_kernels(const GemmOp& op) {
 KernelChoice choose_for_any_size(const GpuTraits& gpu, GemmOp op, const std::string& name,
                                  const KernelChooser& chooser) {
   if (op.c.cols == 1) op.c.col_stride = 1;
-  if (is_column_major(op.c) && op.epilogue.plain()) {
-    op = {op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision, op.epilogue};
-  }
+  if (is_column_major(op.c) && op.epilogue.plain()) op = transposed(op);
   if (suits_tuned_kernels(op)) return chooser(gpu, op);
   if (op.epilogue.alpha == 0) op.a.cols = op.b.rows = 0;
   KernelChoice choice = choose_coalesced(gpu, op);

@@ -55,6 +55,7 @@ struct KernelChoice {
   double gain = 1;                                            ///< see KernelPlan::gain_over_native
   std::shared_ptr<const KernelChoice> native = nullptr;       ///< see KernelPlan::without_emulation
   std::optional<std::int64_t> verdict_offset = std::nullopt;  ///< see KernelPlan::declined
+  std::string fallback = {};                                  ///< see KernelPlan::fallback_kernel
 };
 using KernelChooser = std::function<KernelChoice(const GpuTraits&, const GemmOp&)>;
 
@@ -76,6 +77,11 @@ std::vector<TileShape> shapes_of(const std::vector<KernelOf<Arguments>>& kernels
 }
 
 inline ProductSize size_of_product(const GemmOp& op) { return {op.c.rows, op.c.cols, op.a.cols}; }
+
+/// The product of C transposed, which is the same one if the epilogue is plain.
+inline GemmOp transposed(const GemmOp& op) {
+  return {op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision, op.epilogue};
+}
 
 /// A matrix in the workspace, with rows aligned to 128 bytes.
 MatrixView take_matrix(Launcher& launcher, DType type, std::int64_t rows, std::int64_t cols);

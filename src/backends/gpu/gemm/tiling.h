@@ -22,8 +22,10 @@ struct TileShape {
   int rows = 0;
   int cols = 0;
   int depth = 0;
-  double efficiency = 1;   ///< the share of the peak that its inner loop reaches
-  bool holds_sums = true;  ///< on Hopper, it stores a tile while it multiplies the next
+  double efficiency = 1;    ///< the share of the peak that its inner loop reaches
+  double store_cost = 1;    ///< on Hopper, as a multiple of the plainest store's
+  bool transposed = false;  ///< the kernel computes C transposed, and splits k only in pairs
+  bool can_pair = false;    ///< see Tiling::paired
 
   bool operator==(const TileShape&) const = default;
 };
@@ -36,6 +38,11 @@ struct Rates {
   bool clusters = false;    ///< Hopper: blocks persist, and neighbours can share their loads
   bool straddles = false;   ///< an operand's rows start inside the L2 cache's sectors of 32 bytes
   double repeats_in_a = 1;  ///< how often A holds each element in memory, as a convolution's does
+  bool a_across_k = false;  ///< A is loaded in rows that run across k
+  bool b_across_k = false;
+  double split_penalty =
+      0;                  ///< with `clusters`: the cycles that split-K costs the caller elsewhere
+  bool throttles = true;  ///< with `clusters`: the clock falls when every multiprocessor works
 
   auto operator<=>(const Rates&) const = default;
 };
@@ -45,8 +52,9 @@ struct Tiling {
   TileShape tile;
   int cluster_rows = 1;
   int cluster_cols = 1;
-  int splits = 1;     ///< of split-K, summed afterwards in a fixed order; none is empty
-  double cycles = 0;  ///< the estimated time
+  int splits = 1;       ///< of split-K, summed afterwards in a fixed order; none is empty
+  bool paired = false;  ///< two splits, whose blocks form a cluster and add their sums themselves
+  double cycles = 0;    ///< the estimated time
 
   int cluster() const { return cluster_rows * cluster_cols; }
 };
@@ -95,6 +103,9 @@ class Divisor {
   unsigned reciprocal_;
 };
 
+/// The height of a band, in tiles. One wave of the largest tiles then covers a square of C.
+inline constexpr int band_rows = 16;
+
 /// Numbers the pieces of work so that those which run together share rows of A and columns of B
 /// in the L2 cache: down a band of rows, then across, and back along the next band.
 class TileOrder {
@@ -109,11 +120,12 @@ class TileOrder {
     const int band = band_tiles_.quotient(tile);
     const int in_band = tile - band * band_tiles_.value();
     const int top = band * height_.value();
-    const Divisor height = top + height_.value() < rows_ ? height_ : last_height_;
-    const int across = height.quotient(in_band);
+    const bool last = top + height_.value() >= rows_;
+    const int height = last ? rows_ - top : height_.value();
+    const int across = last ? last_height_.quotient(in_band) : height_.quotient(in_band);
     const int first = split * steps_per_split_;
-    return {top + in_band - across * height.value(), band % 2 == 0 ? across : cols_ - 1 - across,
-            split, first, steps_ - first < steps_per_split_ ? steps_ - first : steps_per_split_};
+    return {top + in_band - across * height, band % 2 == 0 ? across : cols_ - 1 - across, split,
+            first, steps_ - first < steps_per_split_ ? steps_ - first : steps_per_split_};
   }
 
  private:

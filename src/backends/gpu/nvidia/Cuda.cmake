@@ -107,8 +107,8 @@ if(90 IN_LIST machine_code)
   set(has_hopper 1)
   gemmate_add_kernels(
     FILES nvidia/fusions/fused_optimizer.cu nvidia/fusions/fused_loss.cu nvidia/gemm/hopper.cu
-          nvidia/gemm/hopper_launch.cu nvidia/gemm/hopper_patches.cu nvidia/gemm/hopper_split.cu
-          nvidia/gemm/hopper_tf32.cu nvidia/gemm/ozaki/hopper_bytes.cu
+          nvidia/gemm/hopper_f64.cu nvidia/gemm/hopper_launch.cu nvidia/gemm/hopper_patches.cu
+          nvidia/gemm/hopper_split.cu nvidia/gemm/hopper_tf32.cu nvidia/gemm/ozaki/hopper_bytes.cu
     FOR 90)
 endif()
 

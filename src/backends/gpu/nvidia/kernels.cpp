@@ -73,7 +73,12 @@ KernelChoice any_mma(const GpuTraits& gpu, const GemmOp& op) {
 }
 
 /// In f64 or f32, with no parts or residues.
+template <bool built_for_hopper = has_hopper>
 KernelChoice choose_unsplit(const GpuTraits& gpu, const GemmOp& op) {
+  if constexpr (built_for_hopper) {
+    if (gpu.hopper && gpu.fast_f64 && op.precision == Precision::f64)
+      return choose_hopper_f64(gpu, op);
+  }
   return gpu.fast_f64 ? any_mma(gpu, op) : choose_register_tiled(gpu, op);
 }
 
@@ -111,6 +116,7 @@ KernelChoice any_mma_split(const GpuTraits& gpu, const GemmOp& op) {
 template <bool built = has_hopper>
 KernelChoice any_hopper(const GpuTraits& gpu, const GemmOp& op) {
   if constexpr (built) {
+    if (op.precision == Precision::f64) return choose_hopper_f64(gpu, op);
     return op.precision == Precision::f32 ? any_split(gpu, op, plan_hopper_parts)
                                           : choose_hopper(gpu, op);
   }
@@ -137,7 +143,7 @@ KernelChoice choose_native_or_emulated(const GpuTraits& gpu, const GemmOp& op) {
   KernelChoice emulated = f64          ? any_ozaki(gpu, op)
                           : gpu.hopper ? any_hopper(gpu, op)
                                        : any_mma_split(gpu, op);
-  if (emulated.kernel == choose_unsplit(gpu, op).kernel) return native;
+  if (emulated.fallback.empty()) return native;
 
   // The model has an H100's rates, so another card's own may be the limit.
   const auto [m, n, k] = size_of_product(op);
@@ -195,9 +201,7 @@ std::vector<GemmKernel> native_kernels(Device& device, const GpuTraits& gpu) {
     kernels.push_back(table_entry(gpu, "ozaki", any_ozaki<>, {Precision::f64}));
   }
   if (gpu.hopper) {
-    kernels.push_back(
-        table_entry(gpu, "hopper", any_hopper<>,
-                    {Precision::f32, Precision::tf32, Precision::bf16, Precision::f16}));
+    kernels.push_back(table_entry(gpu, "hopper", any_hopper<>));
   }
   if constexpr (has_cublas) {
     for (GemmKernel& kernel : cublas_kernels(device, gpu)) kernels.push_back(std::move(kernel));

@@ -24,6 +24,8 @@ struct PlanarOperand {
 
 /// wgmma in bf16, f16 and tf32.
 KernelChoice choose_hopper(const GpuTraits& gpu, const GemmOp& op);
+/// mma.sync in f64, fed by TMA.
+KernelChoice choose_hopper_f64(const GpuTraits& gpu, const GemmOp& op);
 /// tf32 with no repacking of an operand that runs across k; nothing if there is none.
 std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const GemmOp& op);
 /// Nothing for patches that TMA cannot gather.

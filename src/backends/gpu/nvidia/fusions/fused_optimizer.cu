@@ -85,7 +85,7 @@ template <class Block>
 __device__ __forceinline__ void multiply(const FusedOptimizer& job, const Membership& member,
                                          FusedOptimizerShared<Block>& shared, int warp) {
   const HopperProduct& product = job.product;
-  RingReader<Block> ring(shared.ring, member.size, warp);
+  RingReader<Block> ring(shared.ring, member, warp);
   const int lane = threadIdx.x % 32;
   float sums[Block::cols / 2];
   for (int index = member.first, stored = 1;; ++stored) {
@@ -196,15 +196,16 @@ __global__ void __launch_bounds__(Block::threads, 1)
   const int later_tiles = (job.product.order.count() - 1 - member.first) / member.step;
   const int2 last_corner = member.corner<Block>(
       job.product, job.product.order[member.first + later_tiles * member.step]);
-  open_ring<Block>(job.product, member, shared.ring, warp);
+  prepare_ring<Block>(job.product, member, shared.ring, warp);
 
   const int helper = warp - consumer_warps;
-  if (helper < 0) {
-    multiply(job, member, shared, warp);
-  } else if (helper >= Block::producer_warps) {
-    update_beside(job, member, shared, helper - Block::producer_warps);
-  } else if (elect_one()) {
+  if (helper >= 0 && helper < Block::producer_warps) {
     produce<Block, Block::producer_warps>(job.product, member, shared.ring, helper);
+    await_previous_kernel();  // Only the lane that copied has waited.
+  } else {
+    await_ring(member);
+    helper < 0 ? multiply(job, member, shared, warp)
+               : update_beside(job, member, shared, helper - Block::producer_warps);
   }
   __syncwarp();
 
@@ -218,9 +219,9 @@ __global__ void __launch_bounds__(Block::threads, 1)
 }
 
 template <class T, int Cols>
-KernelOf<FusedOptimizer> kernel(double efficiency) {
+KernelOf<FusedOptimizer> kernel() {
   using Block = FusedOptimizerBlock<T, Cols>;
-  return {{Block::rows, Cols, Block::depth, efficiency},
+  return {{Block::rows, Cols, Block::depth},
           Block::threads,
           sizeof(FusedOptimizerShared<Block>),
           fused_optimizer<Block>};
@@ -228,7 +229,7 @@ KernelOf<FusedOptimizer> kernel(double efficiency) {
 
 template <class T>
 std::vector<KernelOf<FusedOptimizer>> kernels_of() {
-  return {kernel<T, 256>(1), kernel<T, 128>(0.91), kernel<T, 64>(0.68)};
+  return {kernel<T, 256>(), kernel<T, 128>(), kernel<T, 64>()};
 }
 
 }  // namespace
@@ -243,7 +244,9 @@ std::optional<KernelChoice> choose_hopper_fused_optimizer(const GpuTraits& gpu,
     return std::nullopt;
   }
   const auto kernels = precision == Precision::bf16 ? kernels_of<BFloat16>() : kernels_of<Half>();
-  const Tiling tiling = hopper_tiling(gpu, gradient, shapes_of(kernels), 1);
+  // With split-K, the optimizer is a launch of its own.
+  const Tiling tiling =
+      hopper_tiling(gpu, gradient, shapes_of(kernels), 1, 1, streaming_cycles(gpu, 0));
   if (tiling.splits > 1) return std::nullopt;
 
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard) {

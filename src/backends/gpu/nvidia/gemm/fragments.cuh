@@ -15,10 +15,11 @@ template <class Real, int Cols = 32>
 using Patch = Quad<Real>[16][Cols / 4 + 2];
 
 /// Stores a warp's sums, which are those of 16 x 8 pieces in row-major order, `Cols` to a row.
+/// It leaves out the patches before `first_col`.
 template <class Storage, int Cols, class Real, int PatchQuads, class Sum, int Count>
 __device__ __forceinline__ void store_fragments(const Output& output, const Sum (&sums)[Count],
                                                 Quad<Real> (&patch)[16][PatchQuads], int top,
-                                                int left, int split) {
+                                                int left, int split, int first_col = 0) {
   struct alignas(2 * sizeof(Real)) Pair {
     Real first, second;
   };
@@ -32,7 +33,7 @@ __device__ __forceinline__ void store_fragments(const Output& output, const Sum 
   for (int turn = 0; turn < Count / patch_sums; ++turn) {
     const int row = top + turn / across * 16;
     const int col = left + turn % across * quads * 4;
-    if (row >= output.c.rows || col >= output.c.cols) continue;
+    if (row >= output.c.rows || col >= output.c.cols || col < first_col) continue;
     // Registers cannot be indexed, so each turn picks its own out of the unrolled whole. The
     // compiler would make an index of a test that it could see through.
     unsigned chosen = 1U << turn;

@@ -5,35 +5,65 @@
 namespace gemmate::gpu {
 namespace {
 
-// Narrow tiles are bound by reads of shared memory. A tile that ends within a box of a B that does
-// not run along k loads more than it uses, and its neighbours start inside a cache line.
+/// The tiles for any output come first, then those that need a DeferredStore, then the transposed.
+struct Tiles {
+  std::vector<TileShape> shapes;
+  std::vector<HopperKernel> kernels;  ///< for each shape
+  std::size_t for_any_output = 0;
+  std::size_t untransposed = 0;
+};
+
+template <class T, int Rows, int... Cols>
+void add_tiles(Tiles& tiles) {
+  (tiles.kernels.push_back(hopper_kernel<T, 1, Rows, Cols>()), ...);
+}
+
+/// There are many, so that some tile fills the chip's last wave.
 template <class T>
-std::vector<HopperKernel> kernels_of(bool b_k_major) {
-  const double ragged = b_k_major ? 1 : 0.88;
-  return {hopper_kernel<T, 1, 128, 256>(1),
-          hopper_kernel<T, 1, 128, 192>(0.96),
-          hopper_kernel<T, 1, 128, 128>(0.91),
-          hopper_kernel<T, 1, 128, 64>(0.68),
-          hopper_kernel<T, 1, 64, 64>(0.51),
-          hopper_kernel<T, 1, 64, 128>(0.69),
-          hopper_kernel<T, 1, 64, 192>(0.79),
-          hopper_kernel<T, 1, 128, 160>(0.91 * ragged),
-          hopper_kernel<T, 1, 128, 224>(0.99 * ragged)};
+Tiles make_tiles() {
+  Tiles tiles;
+  add_tiles<T, 128, 256, 224, 192, 160, 128, 96, 64>(tiles);
+  add_tiles<T, 64, 256, 192, 128, 96, 64, 32>(tiles);
+  tiles.for_any_output = tiles.kernels.size();
+  add_tiles<T, 128, 208, 176, 144, 112, 80>(tiles);
+  add_tiles<T, 64, 112, 80>(tiles);
+  tiles.untransposed = tiles.kernels.size();
+  for (std::size_t i = 0; sizeof(T) == 2 && i < tiles.untransposed; ++i) {
+    HopperKernel kernel = tiles.kernels[i];
+    if (kernel.shape.rows == kernel.shape.cols) continue;
+    std::swap(kernel.shape.rows, kernel.shape.cols);
+    kernel.shape.transposed = true;
+    kernel.shape.store_cost = 2.8;  // A warp has only 32 bytes of each row of C.
+    tiles.kernels.push_back(kernel);
+  }
+  tiles.shapes = shapes_of(tiles.kernels);
+  return tiles;
+}
+
+template <class T>
+const Tiles& tiles_of() {
+  static const Tiles& tiles = *new Tiles(make_tiles<T>());  // An exit handler may still multiply.
+  return tiles;
+}
+
+std::span<const TileShape> shapes_for(const GemmOp& op, const Tiles& tiles) {
+  const DeferredOutput output(output_of(op.c, op.epilogue, {}));
+  const std::span all(tiles.shapes);
+  if (output.c == nullptr) return all.first(tiles.for_any_output);
+  return output.in_f32 || !op.epilogue.plain() ? all.first(tiles.untransposed) : all;
 }
 
 }  // namespace
 
 KernelChoice choose_hopper(const GpuTraits& gpu, const GemmOp& op) {
   const bool k_major_only = op.precision == Precision::tf32;
-  const bool b_k_major = op.b.row_stride == 1;
-  const std::vector<HopperKernel> kernels = k_major_only ? kernels_of<float>(true)
-                                            : op.precision == Precision::bf16
-                                                ? kernels_of<BFloat16>(b_k_major)
-                                                : kernels_of<Half>(b_k_major);
-  const Tiling tiling = hopper_tiling(gpu, op, shapes_of(kernels), 1);
+  const Tiles& tiles = k_major_only                      ? tiles_of<float>()
+                       : op.precision == Precision::bf16 ? tiles_of<BFloat16>()
+                                                         : tiles_of<Half>();
+  const Tiling tiling = hopper_tiling(gpu, op, shapes_for(op, tiles), 1);
   const KernelChoice choice = {
       "hopper", tiling.cycles + repacking_cycles(gpu, op, k_major_only),
-      [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
+      [=, kernel = tiles.kernels[tiling.shape]](Launcher& launcher, Guard guard) {
         const Operand a = prepare_operand(launcher, op.a, k_major_only, guard);
         const Operand b = prepare_operand(launcher, op.b.transposed(), k_major_only, guard);
         launch_hopper(launcher, kernel, op, tiling, {{a}}, {{b}}, guard);

@@ -5,16 +5,39 @@
 // the other's instructions. Blocks stay for many tiles, so the ring is full again while one is
 // stored, and the blocks of a cluster load the operands that they share once, for all.
 
-#include "backends/gpu/nvidia/gemm/deferred_store.cuh"
 #include "backends/gpu/nvidia/gemm/hopper_launch.cuh"
+#include "backends/gpu/nvidia/gemm/pair_sums.cuh"
 #include "backends/gpu/nvidia/gemm/split/split_sums.cuh"
 
 namespace gemmate::gpu {
 
+/// Two steps before a tile's end, the second group of warps lets the first finish. One group then
+/// multiplies while the other stores.
+class Stagger {
+ public:
+  Stagger() = default;
+  /// With fewer steps, the first group could finish two tiles before the second has paused once.
+  __device__ Stagger(int steps, int stages, int warp) {
+    if (steps > max(lead, stages - lead - 1)) pause_ = warp < 4 ? -1 : steps - lead;
+  }
+
+  __device__ void before(int step) const {
+    if (step == pause_) asm volatile("bar.sync 2, 256;");
+  }
+  __device__ void after_last() const {
+    if (pause_ < 0) asm volatile("bar.arrive 2, 256;");
+  }
+
+ private:
+  static constexpr int lead = 2;
+  int pause_ = 0;
+};
+
 /// The first step has only `slices`. `meanwhile` runs while the tensor cores are busy.
 template <class Block, bool AKMajor, bool BKMajor, class Sum, class Meanwhile>
 __device__ __forceinline__ void sum_tile(RingReader<Block>& ring, int steps, int slices,
-                                         Sum (&sums)[Block::cols / 2], const Meanwhile& meanwhile) {
+                                         Sum (&sums)[Block::cols / 2], const Meanwhile& meanwhile,
+                                         Stagger stagger = {}) {
   using T = typename Block::Element;
   // The first wgmma stands alone: in a loop, ptxas would make all of them wait for each other.
   const auto first = ring.acquire();
@@ -29,6 +52,7 @@ __device__ __forceinline__ void sum_tile(RingReader<Block>& ring, int steps, int
   }
 #pragma unroll 1
   for (int step = 1; step < steps; ++step) {
+    stagger.before(step);
     const auto [a, b] = ring.acquire();
     wgmma_begin();
     wgmma_slices<T, AKMajor, BKMajor, 4>(sums, a, b, 0, true);
@@ -37,6 +61,7 @@ __device__ __forceinline__ void sum_tile(RingReader<Block>& ring, int steps, int
     ring.release();
     meanwhile();
   }
+  stagger.after_last();
   wgmma_wait<0>();
   pin(sums);
   ring.release();
@@ -46,53 +71,70 @@ template <class Block>
 __device__ __forceinline__ void consume(const HopperProduct& product, const Membership& member,
                                         typename Block::Shared& shared, int warp) {
   using Storage = typename Block::Storage;
-  constexpr bool can_hold = Block::holds_sums;
-  RingReader<Block> ring(shared, member.size, warp);
-  DeferredStore<Storage, Block::cols> deferred(product.output, shared.scratch[warp].patch);
+  Patch<float>& patch = shared.scratch[warp].patch;
+  RingReader<Block> ring(shared, member, warp);
+  DeferredStore<Storage, Block::cols> deferred(product.deferred, patch);
   const auto store_piece = [&] {
-    if constexpr (can_hold) {
-      if (deferred.pending()) deferred.store_piece();
-    }
+    if constexpr (Block::holds_sums) deferred.store_next_piece();
   };
 
-  for (int index = member.first;; index += member.step) {
-    const bool more = index < member.end;
-    const TilePlace place = product.order[index];
+  TilePlace place = product.order[member.first];
+  await_ring(member);
+  for (int index = member.first;;) {
     const int2 corner = member.corner<Block>(product, place);
-    const int top = corner.y + warp * 16;
+    const int2 origin = origin_of(product, corner);
+    const int top = origin.y + warp * 16;
+    if (!product.deferred.plain) prefetch_inputs<Block::cols>(product.output, top, origin.x);
     float sums[Block::cols / 2];
-    if (more) {
-      prefetch_inputs<Block::cols>(product.output, top, corner.x);
-      const int slices = last_slices<Block>(product, place);
-      if constexpr (sizeof(typename Block::Element) == 4) {
-        sum_tile<Block, true, true>(ring, place.steps, slices, sums, store_piece);
+    const auto multiply = [&](auto a_k_major, auto b_k_major) {
+      if constexpr (Block::planes > 1) {
+        sum_split_tile<Block, a_k_major, b_k_major>(ring, place.steps, sums,
+                                                    shared.scratch[warp].tops);
       } else {
-        with_layouts(product.a.k_major, product.b.k_major, [&](auto a_k_major, auto b_k_major) {
-          if constexpr (Block::planes > 1) {
-            sum_split_tile<Block, a_k_major, b_k_major>(ring, place.steps, sums,
-                                                        shared.scratch[warp].tops);
-          } else {
-            sum_tile<Block, a_k_major, b_k_major>(ring, place.steps, slices, sums, store_piece);
-          }
-        });
+        const bool staggers = Block::consumer_warps == 8 && !product.paired;
+        sum_tile<Block, a_k_major, b_k_major>(
+            ring, place.steps, last_slices<Block>(product, place), sums, store_piece,
+            staggers ? Stagger(place.steps, Block::stages, warp) : Stagger());
+      }
+    };
+    if constexpr (sizeof(typename Block::Element) == 4) {
+      multiply(std::true_type{}, std::true_type{});
+    } else {
+      with_layouts(product.a.k_major, product.b.k_major, multiply);
+    }
+    if constexpr (Block::holds_sums) deferred.store_all();
+    if constexpr (Block::planes > 1) {
+      unscale<Block::planes, Block::cols>(product.largest[0], product.largest[1], product.output,
+                                          sums, top, origin.x);
+    }
+
+    bool stores = top >= corner.y;
+    if constexpr (Block::can_pair) {
+      if (product.paired) stores &= add_pair_sums<Block>(member, shared, sums, warp);
+    }
+
+    if (!stores) {
+      deferred.forget();
+    } else if (Block::takes_any_output && product.deferred.c == nullptr) {
+      store_fragments<Storage, Block::cols>(product.output, sums, patch, top, origin.x, place.split,
+                                            corner.x);
+      deferred.forget();
+    } else {
+      if (!product.deferred.plain) apply_epilogue(product.output, sums, origin.x);
+      if (Block::holds_sums && (sizeof(Storage) == 4 || !product.deferred.in_f32)) {
+        deferred.hold(sums, top, origin.x, corner.x, place.split);
+      } else {
+        DeferredStore<float, Block::cols> at_once(product.deferred, patch);
+        at_once.hold(sums, top, origin.x, corner.x, place.split);
+        at_once.store_all();
+        deferred.forget();
       }
     }
-#pragma unroll 1
-    while (can_hold && deferred.pending()) store_piece();
-    if (!more) return;
-
-    if constexpr (Block::planes > 1) {
-      unscale<Block::planes, Block::cols>(product.a.largest, product.b.largest, product.output,
-                                          sums, top, corner.x);
-    }
-    if (can_hold && product.defer) {
-      deferred.hold(sums, top, corner.x);
-    } else {
-      store_fragments<Storage, Block::cols>(product.output, sums, shared.scratch[warp].patch, top,
-                                            corner.x, place.split);
-      deferred.forget();
-    }
+    index += member.step;
+    if (index >= member.end) break;
+    place = product.order[index];
   }
+  if constexpr (Block::holds_sums) deferred.store_all();
 }
 
 template <class Block, class Arguments>
@@ -103,8 +145,11 @@ __global__ void __launch_bounds__(Block::threads, 1)
   const Membership member(product);
   // The shuffle tells the compiler that the value is the same in all lanes.
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
-  open_ring<Block>(product, member, shared, warp);
-  if (Block::planes > 1 && !product.output.guard.open()) return;
+  prepare_ring<Block>(product, member, shared, warp);
+  if constexpr (Block::planes > 1) {
+    await_previous_kernel();
+    if (!product.output.guard.open()) return;
+  }
 
   if (warp >= Block::consumer_warps) {
     run_producer<Block>(product, member, shared, warp);
@@ -115,9 +160,14 @@ __global__ void __launch_bounds__(Block::threads, 1)
 }
 
 template <class T, int Planes, int Rows, int Cols, class Arguments = HopperProduct>
-KernelOf<Arguments> hopper_kernel(double efficiency) {
+KernelOf<Arguments> hopper_kernel(double efficiency = 1) {
   using Block = HopperBlock<T, Planes, Rows, Cols>;
-  return {{Rows, Cols, Block::depth, efficiency, Block::holds_sums},
+  const bool can_pair = Block::can_pair && std::is_same_v<Arguments, HopperProduct>;
+  return {{.rows = Rows,
+           .cols = Cols,
+           .depth = Block::depth,
+           .efficiency = efficiency,
+           .can_pair = can_pair},
           Block::threads,
           Block::shared_bytes,
           hopper_gemm<Block, Arguments>};

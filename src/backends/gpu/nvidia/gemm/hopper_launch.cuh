@@ -11,13 +11,16 @@ using HopperKernel = KernelOf<HopperProduct>;
 
 /// Each operand has `planes` matrices of 16 bits, or one of tf32.
 Tiling hopper_tiling(const GpuTraits& gpu, const GemmOp& op, std::span<const TileShape> shapes,
-                     int planes, double repeats_in_a = 1);
+                     int planes, double repeats_in_a = 1, double split_penalty = 0);
 
 HopperProduct hopper_product(const GemmOp& op, const Tiling& tiling, const PlanarOperand& a,
                              const PlanarOperand& b, const Output& output);
 
 HopperPatchProduct hopper_product(const PatchGemm& gemm, const Tiling& tiling, const Operand& b,
                                   const Output& output);
+
+/// For kernels that store as origin_of asks.
+HopperProduct with_inner_tiles(HopperProduct product, const GemmOp& op, const TileShape& tile);
 
 Grid hopper_grid(const GpuTraits& gpu, const HopperProduct& product, int threads, int shared_bytes);
 

@@ -7,9 +7,9 @@ namespace {
 
 template <class T>
 std::vector<KernelOf<HopperPatchProduct>> kernels_of() {
-  return {hopper_kernel<T, 1, 128, 256, HopperPatchProduct>(1),
-          hopper_kernel<T, 1, 128, 128, HopperPatchProduct>(0.91),
-          hopper_kernel<T, 1, 128, 64, HopperPatchProduct>(0.68)};
+  return {hopper_kernel<T, 1, 128, 256, HopperPatchProduct>(),
+          hopper_kernel<T, 1, 128, 128, HopperPatchProduct>(),
+          hopper_kernel<T, 1, 128, 64, HopperPatchProduct>()};
 }
 
 /// The limits of a tensor map. A copy brings 64 channels of one tap.

@@ -3,28 +3,33 @@
 // The Hopper kernel's arguments and its ring of tiles: who fills each stage, and how it is handed
 // on.
 
+#include "backends/gpu/nvidia/gemm/deferred_store.cuh"
 #include "backends/gpu/nvidia/gemm/tma.cuh"
 #include "backends/gpu/nvidia/gemm/wgmma.cuh"
 
 namespace gemmate::gpu {
 
 struct HopperOperand {
-  CUtensorMap planes[3];    ///< the matrix, or its parts
-  const unsigned* largest;  ///< see PlanarOperand
-  int boxes;                ///< of one plane, that one block copies in a step
-  int box_rows;             ///< what one copy brings
+  int boxes;     ///< of one plane, that one block copies in a step
+  int box_rows;  ///< what one copy brings
   bool k_major;
 };
 
+/// What a block needs at its start lies together, since each cache line of it is a miss.
 struct HopperProduct {
   HopperOperand a;
   HopperOperand b;
   TileOrder order;  ///< of clusters
   int cluster_rows;
   int cluster_cols;
-  int depth;  ///< k
-  bool defer;
+  int step_bytes;    ///< that land in a stage
+  int depth;         ///< k
+  int2 last_origin;  ///< see origin_of
+  bool paired;       ///< see Tiling
+  DeferredOutput deferred;
   Output output;
+  const unsigned* largest[2];  ///< of A and B; see PlanarOperand
+  CUtensorMap maps[2][3];      ///< of A and B: the matrix or its parts, or B and its narrow box
 };
 
 /// A's map gathers these patches.
@@ -41,16 +46,21 @@ struct HopperBlock {
   static constexpr int rows = Rows;
   static constexpr int cols = Cols;
   static constexpr int depth = 128 / sizeof(T);
+  static constexpr bool keeps_order = false;  ///< whether the steps of k must come in order
+  static constexpr bool can_pair = Planes == 1 && Cols <= (sizeof(T) == 2 ? 192 : 176);
   static constexpr int consumer_warps = Rows / 16;
   /// Whether its registers have room for a finished tile beside the next one's sums.
-  static constexpr bool holds_sums = sizeof(Storage) == 2 || (Planes == 1 && Cols <= 192);
+  static constexpr bool holds_sums = sizeof(Storage) == 2 || (Planes == 1 && Cols <= 176);
   static constexpr int threads = (consumer_warps + 4) * 32;
-  /// A B that does not run along k comes in whole boxes of 64 lines.
-  static constexpr int spare_lines = -Cols & 63;
-  static constexpr int plane_bytes = (Rows + Cols + spare_lines) * 128;
-  static constexpr int most_boxes = plane_bytes * Planes / box_bytes;  ///< that fill a stage
+  /// store_fragments takes most of the time to compile a kernel, so the odd widths do without.
+  static constexpr bool takes_any_output = Cols % 32 == 0;
+  /// A B that does not run along k comes in boxes of 64 lines. The last may be narrower, but
+  /// takes as much room.
+  static constexpr int plane_bytes = (Rows + (sizeof(T) == 2 ? round_up(Cols, 64) : Cols)) * 128;
+  static constexpr int most_boxes =
+      ceil_div(plane_bytes * Planes, box_bytes);  ///< that fill a stage
   static constexpr int stage_bytes = Planes * plane_bytes;
-  static constexpr int stages = (Planes > 1 ? 192 : 208) * 1024 / stage_bytes;
+  static constexpr int stages = (Planes > 1 ? 192 : 206) * 1024 / stage_bytes;
 
   union WarpScratch {
     Patch<float> patch;
@@ -61,6 +71,8 @@ struct HopperBlock {
     WarpScratch scratch[consumer_warps];
     Barrier full[stages];
     Barrier empty[stages];
+    Barrier other_ring_free;  // See add_pair_sums.
+    Barrier sums_landed;
   };
   static constexpr int shared_bytes = sizeof(Shared);
   static_assert(shared_bytes <= 227 * 1024);
@@ -68,12 +80,14 @@ struct HopperBlock {
 
 /// A block's place in its cluster, and the cluster's share of the work.
 struct Membership {
-  unsigned size;
+  unsigned size;  ///< of the blocks that share their loads
+  unsigned part;  ///< of k, in a pair
   unsigned row;
   unsigned col;
   int first;
   int step;
   int end;
+  bool clustered;
 
   __device__ explicit Membership(const HopperProduct& product) {
     // A cluster's sides are 1 or 2.
@@ -85,6 +99,9 @@ struct Membership {
     first = blockIdx.x >> bits;
     step = gridDim.x >> bits;
     end = product.order.count();
+    clustered = size > 1 || product.paired;
+    part = product.paired ? blockIdx.x % 2 : 0;
+    if (product.paired) first = blockIdx.x / 2 + part * (end / 2);
   }
 
   template <class Block>
@@ -93,6 +110,12 @@ struct Membership {
             static_cast<int>(place.row * product.cluster_rows + row) * Block::rows};
   }
 };
+
+/// Where the sums of the tile at `corner` begin. TMA takes far longer over rows outside a matrix
+/// than over real ones, so a tile at C's edge moves back, and discards what its neighbour has.
+__device__ __forceinline__ int2 origin_of(const HopperProduct& product, int2 corner) {
+  return {min(corner.x, product.last_origin.x), min(corner.y, product.last_origin.y)};
+}
 
 /// A tile begins with its last step of k, which may be a partial one.
 template <class Block>
@@ -103,7 +126,8 @@ __device__ __forceinline__ int last_k(const TilePlace& place) {
 /// The quarters of that step that hold something.
 template <class Block>
 __device__ __forceinline__ int last_slices(const HopperProduct& product, const TilePlace& place) {
-  return min((product.depth - last_k<Block>(place) - 1) / (Block::depth / 4) + 1, 4);
+  const unsigned last = product.depth - last_k<Block>(place) - 1;
+  return min(last / (Block::depth / 4) + 1, 4U);
 }
 
 /// One of the copies that fill each stage: a box of one plane of A or B.
@@ -116,9 +140,8 @@ class BoxCopy {
     box /= Block::planes;
     of_a_ = box < product.a.boxes;
     if (!of_a_) box -= product.a.boxes;
-    const HopperOperand& operand = of_a_ ? product.a : product.b;
+    const HopperOperand operand = of_a_ ? product.a : product.b;
     exists_ = box < operand.boxes;
-    map_ = &operand.planes[plane];
     k_major_ = operand.k_major;
     // Blocks in one row of a cluster each load a part of A for all, and those in one column of B.
     const unsigned same_row = (1 | 1 << product.cluster_rows) << member.row;
@@ -126,15 +149,19 @@ class BoxCopy {
     const int parts = of_a_ ? product.cluster_cols : product.cluster_rows;
     sharers_ = parts == 1 ? 0 : of_a_ ? same_row : same_col;
     tile_row_ = ((of_a_ ? member.col : member.row) * operand.boxes + box) * operand.box_rows;
+    const bool narrow = Block::cols % Block::depth != 0 && !of_a_ && !k_major_ &&
+                        tile_row_ >= (Block::cols & -Block::depth);
+    map_ = &product.maps[of_a_ ? 0 : 1][narrow ? 1 : plane];
     offset_ = plane * Block::plane_bytes + ((of_a_ ? 0 : Block::rows) + tile_row_) * 128;
   }
 
-  __device__ void aim(int2 corner) {
-    line_ = (of_a_ ? corner.y : corner.x) + (k_major_ ? tile_row_ : tile_row_ & -Block::depth);
+  __device__ bool exists() const { return exists_; }
+
+  __device__ void aim(int2 origin) {
+    line_ = (of_a_ ? origin.y : origin.x) + (k_major_ ? tile_row_ : tile_row_ & -Block::depth);
   }
 
   __device__ void start(unsigned stage, int k, const Barrier& landed) const {
-    if (!exists_) return;
     copy_box(stage + offset_, *map_, k_major_ ? line_ : k + (tile_row_ & (Block::depth - 1)),
              k_major_ ? k : line_, landed, sharers_);
   }
@@ -153,6 +180,34 @@ class BoxCopy {
   int tile_row_, line_;
 };
 
+/// The start of a kernel, for all its threads.
+template <class Block>
+__device__ __forceinline__ void prepare_ring(const HopperProduct& product, const Membership& member,
+                                             typename Block::Shared& shared, int warp) {
+  if (warp == 0 && elect_one()) {
+#pragma unroll
+    for (int stage = 0; stage < Block::stages; ++stage) {
+      shared.full[stage].initialize(1);
+      shared.empty[stage].initialize(Block::consumer_warps * member.size);
+    }
+    if constexpr (Block::can_pair) {
+      shared.other_ring_free.initialize(Block::consumer_warps);
+      shared.sums_landed.initialize(1);
+    }
+    publish_barriers();
+  } else if (warp == 1 && elect_one()) {
+    prefetch_map(product.maps[0][0]);
+    prefetch_map(product.maps[1][0]);
+  }
+}
+
+/// Waits for prepare_ring, and for the kernel before. Every warp but the producers calls it once.
+/// Finding a first tile takes longer than those waits, so it is best done before them.
+__device__ __forceinline__ void await_ring(const Membership& member) {
+  synchronize(member.clustered);
+  await_previous_kernel();
+}
+
 /// `Warps` share the copies that fill a stage. One warp for all would take longer to issue them
 /// than the tensor cores take for a small tile.
 template <class Block, int Warps = 4, class Arguments>
@@ -162,23 +217,31 @@ __device__ __forceinline__ void produce(const Arguments& product, const Membersh
   BoxCopy<Block> copies[each];
 #pragma unroll
   for (int i = 0; i < each; ++i) copies[i] = {product, member, warp + i * Warps};
+  const auto aim = [&](int index) {
+    const TilePlace place = product.order[index];
+    for (BoxCopy<Block>& copy : copies)
+      copy.aim(origin_of(product, member.corner<Block>(product, place)));
+    return place;
+  };
+  TilePlace place = aim(member.first);
   const bool expects = warp == 0;
-  const int bytes = Block::stage_bytes - (product.b.k_major ? Block::spare_lines * 128 : 0);
-  if (warp >= Block::planes * (product.a.boxes + product.b.boxes)) return;
+  synchronize(member.clustered);
+  if (!copies[0].exists() || !elect_one()) return;
   RingCursor<Block::stages> cursor;
   // Every other tile runs backwards, and so begins with what the last wave left in the L2 cache.
   int k_step = Block::depth;
-  for (int index = member.first; index < member.end; index += member.step) {
-    const TilePlace place = product.order[index];
-    for (BoxCopy<Block>& copy : copies) copy.aim(member.corner<Block>(product, place));
-    int k = last_k<Block>(place);
-    int next_k = k_step > 0 ? place.first_step * Block::depth : k - Block::depth;
+  for (int index = member.first; index < member.end; index += member.step, place = aim(index)) {
+    const int first_k = place.first_step * Block::depth;
+    int k = Block::keeps_order ? first_k : last_k<Block>(place);
+    int next_k = k_step > 0 && !Block::keeps_order ? first_k : k + k_step;
+    if (index == member.first) await_previous_kernel();
 #pragma unroll 1
     for (int step = 0; step < place.steps; ++step, k = next_k, next_k += k_step, cursor.advance()) {
       Barrier& full = shared.full[cursor.stage];
       shared.empty[cursor.stage].wait(cursor.parity ^ 1);
 #pragma unroll
       for (int i = 0; i < each; ++i) {
+        if (i > 0 && !copies[i].exists()) break;
         const unsigned stage = shared_address(shared.ring[cursor.stage]);
         if constexpr (std::is_same_v<Arguments, HopperPatchProduct>) {
           static_assert(Block::rows <= Warps * 64, "only a warp's first copy may be of A");
@@ -188,9 +251,9 @@ __device__ __forceinline__ void produce(const Arguments& product, const Membersh
           copies[i].start(stage, k, full);
         }
       }
-      if (expects) full.expect(bytes);
+      if (expects) full.expect(product.step_bytes);
     }
-    k_step = -k_step;
+    if (!Block::keeps_order) k_step = -k_step;
   }
   // The other blocks arrive at this one's barriers, so it must outlive their last arrival.
 #pragma unroll 1
@@ -198,25 +261,6 @@ __device__ __forceinline__ void produce(const Arguments& product, const Membersh
     shared.empty[cursor.stage].wait(cursor.parity ^ 1);
     cursor.advance();
   }
-}
-
-/// The start of a kernel, for all its threads. It ends when the kernel before has.
-template <class Block>
-__device__ __forceinline__ void open_ring(const HopperProduct& product, const Membership& member,
-                                          typename Block::Shared& shared, int warp) {
-  if (warp == 0 && elect_one()) {
-#pragma unroll
-    for (int stage = 0; stage < Block::stages; ++stage) {
-      shared.full[stage].initialize(1);
-      shared.empty[stage].initialize(Block::consumer_warps * member.size);
-    }
-    publish_barriers();
-  } else if (warp == 1 && elect_one()) {
-    prefetch_map(product.a.planes[0]);
-    prefetch_map(product.b.planes[0]);
-  }
-  synchronize(member.size > 1);
-  await_previous_kernel();
 }
 
 /// Three groups of warps start with 168 registers each. The producers give most of theirs up.
@@ -227,10 +271,9 @@ template <class Block, class Arguments>
 __device__ __forceinline__ void run_producer(const Arguments& product, const Membership& member,
                                              typename Block::Shared& shared, int warp) {
   if constexpr (trades_registers<Block>) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-  if (elect_one()) produce<Block>(product, member, shared, warp % 4);
+  produce<Block>(product, member, shared, warp % 4);
 }
 
-/// A consumer warp's first step.
 template <class Block>
 __device__ __forceinline__ void take_registers() {
   if constexpr (trades_registers<Block>) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
@@ -240,8 +283,11 @@ __device__ __forceinline__ void take_registers() {
 template <class Block>
 class RingReader {
  public:
-  __device__ RingReader(typename Block::Shared& shared, unsigned cluster, int warp)
-      : shared_(shared), cluster_(cluster), a_offset_(warp / 4 * box_bytes) {}
+  __device__ RingReader(typename Block::Shared& shared, const Membership& member, int warp)
+      : shared_(shared),
+        first_block_(member.part),
+        end_block_(member.part + member.size),
+        a_offset_(warp / 4 * box_bytes) {}
 
   struct Tiles {
     unsigned a;
@@ -257,13 +303,14 @@ class RingReader {
 
   /// Hands the oldest stage back to every producer that writes to it.
   __device__ void release() {
-    shared_.empty[oldest_].arrive_in(threadIdx.x % 32, cluster_);
+    shared_.empty[oldest_].arrive_in(first_block_ + threadIdx.x % 32, end_block_);
     oldest_ = oldest_ + 1 < Block::stages ? oldest_ + 1 : 0;
   }
 
  private:
   typename Block::Shared& shared_;
-  unsigned cluster_;
+  unsigned first_block_;
+  unsigned end_block_;
   unsigned a_offset_;
   RingCursor<Block::stages> next_;
   unsigned oldest_ = 0;

@@ -43,13 +43,15 @@ __device__ __forceinline__ void read_turned(unsigned (&slices)[4][4], unsigned t
 /// As store_fragments, for sums whose 16 rows are columns of C, from `left` on.
 template <int Count>
 __device__ __forceinline__ void store_transposed(const Output& output, const float (&sums)[Count],
-                                                 Patch<float>& room, int top, int left, int split) {
+                                                 Patch<float>& room, int top, int left, int split,
+                                                 int first_row) {
   auto& patch = reinterpret_cast<Quad<float>(&)[32][5]>(room);
   static_assert(sizeof patch <= sizeof room);
   const int lane = threadIdx.x % 32;
 #pragma unroll 1
   for (int turn = 0; turn < Count / 16; ++turn) {
     if (top + turn * 32 >= output.c.rows || left >= output.c.cols) return;
+    if (top + turn * 32 < first_row) continue;
     unsigned chosen = 1U << turn;
     asm("" : "+r"(chosen));  // See store_fragments.
 #pragma unroll
@@ -76,16 +78,18 @@ __global__ void __launch_bounds__(Block::threads, 1)
   auto& shared = *reinterpret_cast<typename Block::Shared*>(memory);
   const Membership member(product);
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
-  open_ring<Block>(product, member, shared, warp);
+  prepare_ring<Block>(product, member, shared, warp);
   if (warp >= Block::consumer_warps) {
     run_producer<Block>(product, member, shared, warp);
     return;
   }
 
   take_registers<Block>();
-  RingReader<Block> ring(shared, member.size, warp);
-  for (int index = member.first; index < member.end; index += member.step) {
-    const TilePlace place = product.order[index];
+  RingReader<Block> ring(shared, member, warp);
+  TilePlace place = product.order[member.first];
+  await_ring(member);
+  for (int index = member.first; index < member.end;
+       index += member.step, place = product.order[index]) {
     float sums[Block::cols / 2] = {};
     // While one group of warps waits and reads, the other keeps the tensor cores busy.
 #pragma unroll 1
@@ -105,20 +109,27 @@ __global__ void __launch_bounds__(Block::threads, 1)
       ring.release();
     }
     const int2 corner = member.corner<Block>(product, place);
-    const int top = corner.y + warp * 16;
+    const int2 origin = origin_of(product, corner);
+    const int top = origin.y + warp * 16;
+    if (top < corner.y) continue;
     Patch<float>& patch = shared.scratch[warp].patch;
     if (product.transposed) {
-      store_transposed(product.output, sums, patch, corner.x, top, place.split);
+      store_transposed(product.output, sums, patch, origin.x, top, place.split, corner.x);
     } else {
-      store_fragments<float, Block::cols>(product.output, sums, patch, top, corner.x, place.split);
+      store_fragments<float, Block::cols>(product.output, sums, patch, top, origin.x, place.split,
+                                          corner.x);
     }
   }
 }
 
 template <int Cols>
-KernelOf<TurningProduct> turning_kernel(double efficiency) {
+KernelOf<TurningProduct> turning_kernel() {
   using Block = TurningBlock<Cols>;
-  return {{Block::rows, Cols, Block::depth, efficiency, false},
+  return {{.rows = Block::rows,
+           .cols = Cols,
+           .depth = Block::depth,
+           .efficiency = 0.96,
+           .store_cost = 2.5},
           Block::threads,
           Block::shared_bytes,
           turning_gemm<Block>};
@@ -135,12 +146,10 @@ std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const Ge
   const std::int64_t of_b = turned_bytes(op.b.transposed());
   if (of_a + of_b == 0) return std::nullopt;
   const bool transposed = of_b > of_a;
-  const GemmOp done =
-      transposed ? GemmOp{op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision}
-                 : op;
+  const GemmOp done = transposed ? gpu::transposed(op) : op;
 
-  const std::vector kernels = {turning_kernel<256>(0.96), turning_kernel<192>(0.93),
-                               turning_kernel<128>(0.88), turning_kernel<64>(0.68)};
+  const std::vector kernels = {turning_kernel<256>(), turning_kernel<192>(), turning_kernel<128>(),
+                               turning_kernel<64>()};
   const Tiling tiling = hopper_tiling(gpu, done, shapes_of(kernels), 1);
   const auto run = [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
     const Operand a = prepare_operand(launcher, done.a, false, guard);
@@ -148,7 +157,8 @@ std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const Ge
     launcher.note(transposed ? "B" : "A", " turned in registers");
     launcher.note(tiling);
     with_splits(launcher, op, tiling.splits, guard, [&](const Output& output) {
-      const HopperProduct product = hopper_product(done, tiling, {{a}}, {{b}}, output);
+      const HopperProduct product =
+          with_inner_tiles(hopper_product(done, tiling, {{a}}, {{b}}, output), done, tiling.tile);
       launcher.launch(kernel.function,
                       hopper_grid(gpu, product, kernel.threads, kernel.shared_bytes),
                       {product, transposed});

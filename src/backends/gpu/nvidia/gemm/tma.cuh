@@ -9,6 +9,13 @@
 // its bytes.
 namespace gemmate::gpu {
 
+/// The same place in the shared memory of a block of the cluster.
+__device__ __forceinline__ unsigned in_block(unsigned block, unsigned address) {
+  unsigned twin;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(twin) : "r"(address), "r"(block));
+  return twin;
+}
+
 class Barrier {
  public:
   __device__ void initialize(int arrivals) {
@@ -32,12 +39,12 @@ class Barrier {
                  : "memory");
   }
 
-  /// Arrives at this barrier's twin in a block of the cluster, if that is under `blocks`.
+  /// Arrives at this barrier's twin in a block of the cluster, if that is under `blocks`. The
+  /// address is found either way: set under a predicate, it would hold a register for good.
   __device__ void arrive_in(unsigned block, unsigned blocks) {
     asm volatile(
-        "{ .reg .b32 twin; .reg .pred exists; setp.lt.u32 exists, %1, %2;\n"
-        "@exists mapa.shared::cluster.u32 twin, %0, %1;\n"
-        "@exists mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
+        "{ .reg .pred exists; setp.lt.u32 exists, %1, %2;\n"
+        "@exists mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(in_block(block, address())),
         "r"(block), "r"(blocks)
         : "memory");
   }
@@ -54,6 +61,12 @@ __device__ __forceinline__ bool elect_one() {
   asm volatile("{ .reg .pred me; elect.sync _|me, 0xFFFFFFFF; selp.u32 %0, 1, 0, me; }"
                : "=r"(elected));
   return elected != 0;
+}
+
+/// Comes between this thread's reads of shared memory and the arrival that lets TMA overwrite it,
+/// which could otherwise overtake them.
+__device__ __forceinline__ void finish_reads() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 /// Makes this thread's new barriers visible to TMA and, after synchronize, to the cluster.

@@ -18,7 +18,8 @@ __global__ void __launch_bounds__(Block::threads, 1)
   auto& shared = *reinterpret_cast<Block::Shared*>(memory);
   Membership member(product);
   const int warp = __shfl_sync(0xFFFFFFFFU, threadIdx.x / 32, 0);
-  open_ring<Block>(product, member, shared, warp);
+  prepare_ring<Block>(product, member, shared, warp);
+  await_previous_kernel();
   member.end = __shfl_sync(0xFFFFFFFFU, product.sums.tiles * product.sums.products(), 0);
 
   if (warp >= Block::consumer_warps) {
@@ -26,7 +27,8 @@ __global__ void __launch_bounds__(Block::threads, 1)
     return;
   }
   take_registers<Block>();
-  RingReader<Block> ring(shared, member.size, warp);
+  RingReader<Block> ring(shared, member, warp);
+  await_ring(member);
   for (int index = member.first; index < member.end; index += member.step) {
     const TilePlace place = product.order[index];
     const int2 corner = member.corner<Block>(product, place);

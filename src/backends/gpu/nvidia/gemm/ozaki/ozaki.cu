@@ -312,8 +312,11 @@ KernelChoice choose(const GpuTraits& gpu, const GemmOp& op, BytesPlanner plan,
                         across * moving(panel.n * k, each_element) +
                         panels * (moving(panel.m * k, each_element) + product.cycles +
                                   moving(panel.m * panel.n, each_element));
-  return {
-      .kernel = "ozaki", .cycles = cycles, .run = run, .verdict_offset = offsetof(Verdict, moduli)};
+  return {.kernel = "ozaki",
+          .cycles = cycles,
+          .run = run,
+          .verdict_offset = offsetof(Verdict, moduli),
+          .fallback = fallback.kernel};
 }
 
 }  // namespace gemmate::gpu::ozaki

@@ -123,10 +123,12 @@ KernelChoice choose_split_bf16(const GpuTraits& gpu, const GemmOp& op, PartsPlan
     launcher.note("or else ", fallback.kernel);
     fallback.run(launcher, {verdict, unsplit});
   };
-  return {product.kernel,
-          product.cycles + streaming_cycles(gpu, 10.0 * static_cast<double>((m + n) * k)) +
-              2 * streaming_cycles(gpu, 0),
-          run};
+  return {.kernel = product.kernel,
+          .cycles = product.cycles +
+                    streaming_cycles(gpu, 10.0 * static_cast<double>((m + n) * k)) +
+                    2 * streaming_cycles(gpu, 0),
+          .run = run,
+          .fallback = fallback.kernel};
 }
 
 }  // namespace gemmate::gpu

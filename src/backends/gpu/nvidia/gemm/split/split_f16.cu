@@ -225,10 +225,11 @@ KernelChoice choose_split_f16(const GpuTraits& gpu, const GemmOp& op, PartsPlann
     fallback.run(launcher, {verdict, 0});
   };
   const double bytes = 4.0 * static_cast<double>((m + n) * k);
-  return {product.kernel,
-          product.cycles + streaming_cycles(gpu, bytes) + streaming_cycles(gpu, 2 * bytes) +
-              3 * streaming_cycles(gpu, 0),
-          run};
+  return {.kernel = product.kernel,
+          .cycles = product.cycles + streaming_cycles(gpu, bytes) +
+                    streaming_cycles(gpu, 2 * bytes) + 3 * streaming_cycles(gpu, 0),
+          .run = run,
+          .fallback = fallback.fallback.empty() ? fallback.kernel : fallback.fallback};
 }
 
 }  // namespace gemmate::gpu
