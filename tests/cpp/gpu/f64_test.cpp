@@ -111,9 +111,9 @@ TEST_F(Float64, MmaGivesTheBitsOfWgmma) {
 }
 
 TEST_F(Float64, ALargeProductGoesInPanels) {
-  if (device_->free_memory() < std::int64_t{8} << 30) GTEST_SKIP() << "this GPU is too small";
+  if (device_->free_memory() < std::int64_t{12} << 30) GTEST_SKIP() << "this GPU is too small";
   // Panels grow with the GPU's memory.
-  const std::int64_t k = 20011 * (1 + device_->free_memory() / (std::int64_t{81} << 30));
+  const std::int64_t k = 30011 * (1 + device_->free_memory() / (std::int64_t{81} << 30));
   const MatrixView a = matrix(DType::f64, 9001, k);
   const MatrixView b = matrix(DType::f64, k, 12007);
   stream_->run(RandomFillOp{a, 1, Distribution::normal});

@@ -208,14 +208,14 @@ std::int64_t residue_bytes(ProductSize panel) {
   return most_moduli * ((panel.m + panel.n) * panel.k + panel.m * panel.n);
 }
 
-std::int64_t workspace_limit(const GpuTraits& gpu) { return gpu.memory_bytes / 16; }
+std::int64_t workspace_limit(const GpuTraits& gpu) { return gpu.memory_bytes / 12; }
 
 /// The part of C that is done at once. Rows go first, since A is reduced anew for each panel
 /// across.
 ProductSize panel_of(const GpuTraits& gpu, ProductSize size) {
   constexpr std::int64_t least_side = 256;
   while (residue_bytes(size) > workspace_limit(gpu) && std::max(size.m, size.n) > least_side) {
-    std::int64_t& side = size.m > least_side && size.m * 2 >= size.n ? size.m : size.n;
+    std::int64_t& side = size.m > least_side && size.m * 4 >= size.n ? size.m : size.n;
     side = round_up(ceil_div(side, 2), least_side);
   }
   return size;
