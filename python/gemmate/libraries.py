@@ -80,9 +80,7 @@ class _Torch(Library):
         return torch.cuda.device(array.get_device())  # type: ignore[no-any-return]
 
     def empty(self, like: Any, shape: tuple[int, ...], dtype: str) -> Any:
-        kind = getattr(sys.modules["torch"], dtype)
-        # A keyword takes PyTorch a good part of a launch to parse.
-        return like.new_empty(shape) if like.dtype is kind else like.new_empty(shape, dtype=kind)
+        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
 
     def note_write(self, array: Any) -> None:
         # So that autograd complains if it saved the old values for a backward pass.
@@ -127,6 +125,6 @@ def library_of(array: Any) -> Library:
 def export(array: Any, name: str) -> tuple[Any, int]:
     """Library.export, for the bindings. `name` is what an error calls the array."""
     try:
-        return _library_of_type(array.__class__).export(array)
+        return library_of(array).export(array)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be shared through DLPack: {error}") from error

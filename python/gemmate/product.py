@@ -59,7 +59,6 @@ def _multiply_any(
     if out is not None and not hasattr(out, "__dlpack__"):
         raise InputError(f"out must be a writable array, not a {type(out).__name__}")
 
-    out_library = library if out is None else library_of(out)
     with library.selecting(a):
         result = out
         if out is None:
@@ -69,14 +68,14 @@ def _multiply_any(
         # An unknown library may free an array, or use it on another stream, as soon as we return.
         enqueues = (
             library.allocates_in_stream_order
-            and (type(b) is type(a) or library_of(b).allocates_in_stream_order)
-            and out_library.allocates_in_stream_order
+            and library_of(b).allocates_in_stream_order
+            and library_of(result).allocates_in_stream_order
         )
         allocate = (lambda size: library.empty(a, (size,), "uint8")) if enqueues else None
         gemm_foreign(left, right, target, *scales, *how, device, allocate)
     if out is None:
         return library.adopt(a, result)
-    out_library.note_write(out)
+    library_of(out).note_write(out)
     return out
 
 
