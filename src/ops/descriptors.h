@@ -56,6 +56,11 @@ struct GemmOp {
   MatrixView c;
   Precision precision = Precision::f32;
   Epilogue epilogue = {};
+
+  /// The product of C transposed, which is the same one if the epilogue is plain.
+  GemmOp transposed() const {
+    return {b.transposed(), a.transposed(), c.transposed(), precision, epilogue};
+  }
 };
 
 /// to = from, with any strides, between any floating-point types.

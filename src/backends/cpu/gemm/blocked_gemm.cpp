@@ -30,9 +30,7 @@ bool should_transpose(const GemmOp& op) {
 }
 
 GemmOp normalised(GemmOp op, bool transposed) {
-  if (transposed) {
-    op = {op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision, op.epilogue};
-  }
+  if (transposed) op = op.transposed();
   if (op.c.cols == 1) op.c.col_stride = 1;
   if (op.epilogue.alpha == 0 || op.a.cols == 0) {
     op.a = {nullptr, op.a.type, op.c.rows, 0, 0, 0};

@@ -135,7 +135,7 @@ class VendorPlan final : public KernelPlan {
           concat("kernel '", vendor.name, "' takes sizes up to ", largest_size, "; use auto"));
     }
     if (op.epilogue.plain() && !is_row_major(op.c) && is_row_major(op.c.transposed())) {
-      op_ = {op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision, op.epilogue};
+      op_ = op.transposed();
     }
     has_product_ = op.a.cols > 0 && op.epilogue.alpha != 0;
     direct_ = has_product_ && op.epilogue.plain() && is_row_major(op_.c);

@@ -149,7 +149,7 @@ bool suits_tuned_kernels(const GemmOp& op) {
 KernelChoice choose_for_any_size(const GpuTraits& gpu, GemmOp op, const std::string& name,
                                  const KernelChooser& chooser) {
   if (op.c.cols == 1) op.c.col_stride = 1;
-  if (is_column_major(op.c) && op.epilogue.plain()) op = transposed(op);
+  if (is_column_major(op.c) && op.epilogue.plain()) op = op.transposed();
   if (suits_tuned_kernels(op)) return chooser(gpu, op);
   if (op.epilogue.alpha == 0) op.a.cols = op.b.rows = 0;
   KernelChoice choice = choose_coalesced(gpu, op);

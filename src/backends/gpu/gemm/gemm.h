@@ -78,11 +78,6 @@ std::vector<TileShape> shapes_of(const std::vector<KernelOf<Arguments>>& kernels
 
 inline ProductSize size_of_product(const GemmOp& op) { return {op.c.rows, op.c.cols, op.a.cols}; }
 
-/// The product of C transposed, which is the same one if the epilogue is plain.
-inline GemmOp transposed(const GemmOp& op) {
-  return {op.b.transposed(), op.a.transposed(), op.c.transposed(), op.precision, op.epilogue};
-}
-
 /// A matrix in the workspace, with rows aligned to 128 bytes.
 MatrixView take_matrix(Launcher& launcher, DType type, std::int64_t rows, std::int64_t cols);
 

@@ -40,9 +40,8 @@ struct Rates {
   double repeats_in_a = 1;  ///< how often A holds each element in memory, as a convolution's does
   bool a_across_k = false;  ///< A is loaded in rows that run across k
   bool b_across_k = false;
-  double split_penalty =
-      0;                  ///< with `clusters`: the cycles that split-K costs the caller elsewhere
-  bool throttles = true;  ///< with `clusters`: the clock falls when every multiprocessor works
+  double split_penalty = 0;  ///< with `clusters`: split-K's cycles elsewhere
+  bool throttles = true;     ///< with `clusters`: the clock falls when every multiprocessor works
 
   auto operator<=>(const Rates&) const = default;
 };

@@ -61,13 +61,7 @@ KernelChoice choose_hopper(const GpuTraits& gpu, const GemmOp& op) {
                        : op.precision == Precision::bf16 ? tiles_of<BFloat16>()
                                                          : tiles_of<Half>();
   const Tiling tiling = hopper_tiling(gpu, op, shapes_for(op, tiles), 1);
-  const KernelChoice choice = {
-      "hopper", tiling.cycles + repacking_cycles(gpu, op, k_major_only),
-      [=, kernel = tiles.kernels[tiling.shape]](Launcher& launcher, Guard guard) {
-        const Operand a = prepare_operand(launcher, op.a, k_major_only, guard);
-        const Operand b = prepare_operand(launcher, op.b.transposed(), k_major_only, guard);
-        launch_hopper(launcher, kernel, op, tiling, {{a}}, {{b}}, guard);
-      }};
+  const KernelChoice choice = hopper_choice(gpu, op, tiles.kernels[tiling.shape], tiling);
   const auto turning = k_major_only ? choose_hopper_turning(gpu, op) : std::nullopt;
   return turning && turning->cycles < choice.cycles ? *turning : choice;
 }

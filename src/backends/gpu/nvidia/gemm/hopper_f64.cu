@@ -224,12 +224,7 @@ KernelChoice choose_hopper_f64(const GpuTraits& gpu, const GemmOp& op) {
                                        .sum_bytes = 8,
                                        .clusters = true,
                                        .throttles = false});
-  return {"hopper", tiling.cycles + repacking_cycles(gpu, op, false),
-          [=, kernel = kernels[tiling.shape]](Launcher& launcher, Guard guard) {
-            const Operand a = prepare_operand(launcher, op.a, false, guard);
-            const Operand b = prepare_operand(launcher, op.b.transposed(), false, guard);
-            launch_hopper(launcher, kernel, op, tiling, {{a}}, {{b}}, guard);
-          }};
+  return hopper_choice(gpu, op, kernels[tiling.shape], tiling);
 }
 
 }  // namespace gemmate::gpu

@@ -196,7 +196,7 @@ void launch_hopper(Launcher& launcher, const HopperKernel& kernel, const GemmOp&
                    Guard guard) {
   launcher.note(tiling);
   const bool turns = tiling.tile.transposed;
-  const GemmOp done = turns ? transposed(op) : op;
+  const GemmOp done = turns ? op.transposed() : op;
   const Tiling cut = turns ? transposed(tiling) : tiling;
   with_splits(
       launcher, op, tiling.paired ? 1 : tiling.splits, guard,
@@ -209,6 +209,17 @@ void launch_hopper(Launcher& launcher, const HopperKernel& kernel, const GemmOp&
                         product);
       },
       scale_of_parts(static_cast<int>(a.planes.size())));
+}
+
+KernelChoice hopper_choice(const GpuTraits& gpu, const GemmOp& op, const HopperKernel& kernel,
+                           const Tiling& tiling) {
+  const bool k_major_only = op.precision == Precision::tf32;
+  return {"hopper", tiling.cycles + repacking_cycles(gpu, op, k_major_only),
+          [=](Launcher& launcher, Guard guard) {
+            const Operand a = prepare_operand(launcher, op.a, k_major_only, guard);
+            const Operand b = prepare_operand(launcher, op.b.transposed(), k_major_only, guard);
+            launch_hopper(launcher, kernel, op, tiling, {{a}}, {{b}}, guard);
+          }};
 }
 
 }  // namespace gemmate::gpu

@@ -29,4 +29,8 @@ void launch_hopper(Launcher& launcher, const HopperKernel& kernel, const GemmOp&
                    const Tiling& tiling, const PlanarOperand& a, const PlanarOperand& b,
                    Guard guard);
 
+/// launch_hopper on the op's own operands, which are first repacked if they must be.
+KernelChoice hopper_choice(const GpuTraits& gpu, const GemmOp& op, const HopperKernel& kernel,
+                           const Tiling& tiling);
+
 }  // namespace gemmate::gpu

@@ -146,7 +146,7 @@ std::optional<KernelChoice> choose_hopper_turning(const GpuTraits& gpu, const Ge
   const std::int64_t of_b = turned_bytes(op.b.transposed());
   if (of_a + of_b == 0) return std::nullopt;
   const bool transposed = of_b > of_a;
-  const GemmOp done = transposed ? gpu::transposed(op) : op;
+  const GemmOp done = transposed ? op.transposed() : op;
 
   const std::vector kernels = {turning_kernel<256>(), turning_kernel<192>(), turning_kernel<128>(),
                                turning_kernel<64>()};
