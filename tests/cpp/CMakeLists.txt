@@ -38,6 +38,21 @@ if(TARGET gemmate_cuda AND GEMMATE_HAS_CUBLAS)
   target_sources(gemmate_test_dropin PRIVATE dropin/with_cuda/context_test.cpp)
 endif()
 
+# The CUDA plug-in's planner, with stand-ins for the few calls that it makes of the driver.
+if(TARGET gemmate_cuda)
+  get_target_property(cuda_definitions gemmate_cuda COMPILE_DEFINITIONS)
+endif()
+if("GEMMATE_HAS_HOPPER=1" IN_LIST cuda_definitions)
+  add_executable(cuda_plans gpu/with_cuda/plans_test.cpp $<TARGET_OBJECTS:gemmate_cuda>)
+  target_include_directories(cuda_plans SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+  target_link_directories(cuda_plans PRIVATE ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
+  target_link_libraries(cuda_plans PRIVATE gemmate_test_support GTest::gtest_main cudart_static rt
+                                           ${CMAKE_DL_LIBS})
+  target_link_options(cuda_plans PRIVATE
+                      LINKER:--wrap=cudaSetDevice,--wrap=cudaFuncSetAttribute,--wrap=dlopen,--wrap=dlsym)
+  add_test(NAME cuda_plans COMMAND cuda_plans)
+endif()
+
 if(TARGET gemmate_mpi)
   set(MPI_CXX_SKIP_MPICXX ON)
   find_package(MPI REQUIRED COMPONENTS CXX)

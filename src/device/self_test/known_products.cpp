@@ -2,6 +2,8 @@
 // B's columns repeat with prime periods, so a product that is large enough for the largest tiles
 // has a cheap answer, and a misplaced row or column still shows.
 
+#include "device/self_test/known_products.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -20,33 +22,25 @@ namespace {
 constexpr std::int64_t row_period = 13;
 constexpr std::int64_t col_period = 11;
 
-struct Question {
-  std::int64_t m;
-  std::int64_t n;
-  std::int64_t k;
-  bool a_turned = false;
-  bool b_turned = false;
-  bool fused = false;   ///< with a bias, ReLU, and C in the operands' type
-  bool sparse = false;  ///< B is mostly zeros, so that f32 may take another way
-  bool narrow = false;  ///< C has the operands' type, with no epilogue
-};
-
 // Ragged, in each layout, with a k that is split and one that is not. Rows of C that
 // are multiples of 8 long may be stored in another way.
-constexpr std::array<Question, 7> small_questions = {{{67, 45, 83, false, false, true},
-                                                      {41, 10, 584},
-                                                      {37, 70, 51, true, true},
-                                                      {19, 21, 1100, true, false},
-                                                      {131, 77, 29, false, true},
-                                                      {75, 40, 1090, false, true, true},
-                                                      {150, 88, 200, true}}};
+constexpr std::array<KnownProduct, 7> small_questions = {{{67, 45, 83, false, false, true},
+                                                          {41, 10, 584},
+                                                          {37, 70, 51, true, true},
+                                                          {19, 21, 1100, true, false},
+                                                          {131, 77, 29, false, true},
+                                                          {75, 40, 1090, false, true, true},
+                                                          {150, 88, 200, true}}};
 /// Each sum has one term, and some are so small that an emulated f64 must take its other way.
-constexpr Question one_term_question = {.m = 67, .n = 45, .k = 8, .sparse = true};
-constexpr Question large_question = {2011, 2021, 523};
-/// An H100 fills its one wave with transposed tiles of an odd width.
-constexpr Question odd_tiles_question = {
-    .m = 311, .n = 8440, .k = 1000, .a_turned = true, .narrow = true};
-constexpr Question sparse_question = {.m = 1531, .n = 1543, .k = 523, .sparse = true};
+constexpr KnownProduct one_term_question = {.m = 67, .n = 45, .k = 8, .sparse = true};
+constexpr KnownProduct large_question = {2011, 2021, 523};
+// For 16 bits. On an H100, these take a second kernel to add the parts of k, several tiles for each
+// block, and transposed tiles of an odd width. plans_test.cpp checks that they still do.
+constexpr KnownProduct deep_question = {.m = 19, .n = 21, .k = 2100, .narrow = true};
+constexpr KnownProduct many_tiles_question = {2203, 2296, 523, false, true, true};
+constexpr KnownProduct odd_tiles_question = {
+    .m = 279, .n = 8440, .k = 1000, .a_turned = true, .narrow = true};
+constexpr KnownProduct sparse_question = {.m = 1531, .n = 1543, .k = 523, .sparse = true};
 
 /// Fills a matrix whose rows repeat every `down`, and columns every `across`.
 void fill_periodic(MatrixView matrix, std::int64_t down, std::int64_t across, const auto& element) {
@@ -68,7 +62,7 @@ void fill_periodic(MatrixView matrix, std::int64_t down, std::int64_t across, co
 /// One question's operands on the device, and its answer.
 class Trial {
  public:
-  Trial(Device& device, Stream& stream, const Question& question, Precision precision)
+  Trial(Device& device, Stream& stream, const KnownProduct& question, Precision precision)
       : device_(device), stream_(stream), question_(question), op_{.precision = precision} {
     const auto [m, n, k, a_turned, b_turned, fused, sparse, narrow] = question;
     const DType storage = storage_type(precision);
@@ -159,7 +153,7 @@ class Trial {
 
   Device& device_;
   Stream& stream_;
-  Question question_;
+  KnownProduct question_;
   GemmOp op_;
   std::vector<Buffer> buffers_;
   Matrix answer_;
@@ -199,16 +193,9 @@ class Examiner {
       host_ = device_.allocate_pinned(large_question.m * round_up(large_question.n, 16) * 8);
     }
     std::vector<Trial> trials;
-    for (const Question& question : small_questions) {
+    for (const KnownProduct& question : known_products(precision)) {
       trials.emplace_back(device_, stream_, question, precision);
     }
-    if (precision == Precision::f64)
-      trials.emplace_back(device_, stream_, one_term_question, precision);
-    trials.emplace_back(device_, stream_, large_question, precision);
-    if (size_of(storage_type(precision)) == 2)
-      trials.emplace_back(device_, stream_, odd_tiles_question, precision);
-    if (precision == Precision::f32)
-      trials.emplace_back(device_, stream_, sparse_question, precision);
     trials_ = std::move(trials);
   }
 
@@ -234,6 +221,17 @@ std::vector<KnownAnswer> entry_answers(Device& device, Stream& stream, bool vend
 }
 
 }  // namespace
+
+std::vector<KnownProduct> known_products(Precision precision) {
+  std::vector<KnownProduct> all(small_questions.begin(), small_questions.end());
+  if (precision == Precision::f64) all.push_back(one_term_question);
+  const bool narrow = size_of(storage_type(precision)) == 2;
+  if (narrow) all.push_back(deep_question);
+  all.push_back(large_question);
+  if (narrow) all.insert(all.end(), {many_tiles_question, odd_tiles_question});
+  if (precision == Precision::f32) all.push_back(sparse_question);
+  return all;
+}
 
 std::vector<KnownAnswer> gemm_answers(Device& device, Stream& stream) {
   return entry_answers(device, stream, false);

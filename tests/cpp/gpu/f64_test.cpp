@@ -113,13 +113,14 @@ TEST_F(Float64, MmaGivesTheBitsOfWgmma) {
 TEST_F(Float64, ALargeProductGoesInPanels) {
   if (device_->free_memory() < std::int64_t{12} << 30) GTEST_SKIP() << "this GPU is too small";
   // Panels grow with the GPU's memory.
-  const std::int64_t k = 30011 * (1 + device_->free_memory() / (std::int64_t{81} << 30));
+  const std::int64_t k = 30011 * (1 + device_->info().memory_bytes / (std::int64_t{81} << 30));
   const MatrixView a = matrix(DType::f64, 9001, k);
   const MatrixView b = matrix(DType::f64, k, 12007);
   stream_->run(RandomFillOp{a, 1, Distribution::normal});
   stream_->run(RandomFillOp{b, 2, Distribution::normal});
   const GemmOp op{a, b, matrix(DType::f64, 9001, 12007), Precision::f64};
   const std::string plan = multiply(op, "ozaki");
+  EXPECT_TRUE(contains(plan, "panels of"));
   EXPECT_FALSE(contains(plan, "9024x") || contains(plan, "x12032")) << plan;
   EXPECT_LE(SampledReference(*device_, *stream_, op, 100).errors().largest, 0x1p-51) << plan;
 }

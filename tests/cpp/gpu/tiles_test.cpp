@@ -143,7 +143,9 @@ TEST_P(Tiles, AllAgreeOnAFewColumns) {
 TEST_P(Tiles, RandomOnesWriteEachElementOnceAndNothingElse) {
   const DType type = storage_type(GetParam());
   const DType real = accumulator_type(GetParam());
-  constexpr int side = 704;
+  // f32 is split only from this size on.
+  const int large = GetParam() == Precision::f32 ? 728 : 0;
+  const int side = large + 704;
   const MatrixView source = integers(type, side, side);
   const MatrixView bias = integers(real, 1, side);
   const MatrixView expected = matrix(real, side, side, false, 1);
@@ -159,7 +161,8 @@ TEST_P(Tiles, RandomOnesWriteEachElementOnceAndNothingElse) {
         .block(8 * below(4), 8 * below(4), rows, cols);
   };
   for (int trial = 0; trial < 1500; ++trial) {
-    const std::array sizes = {length(), length(), length()};
+    const int least = trial % 4 == 0 ? large : 0;
+    const std::array sizes = {least + length(), least + length(), least + length()};
     const auto [m, n, k] = sizes;
     const MatrixView frame = frames[below(4) / 3];
     const MatrixView c = frame.block(3, 16, m, n);
@@ -181,6 +184,9 @@ TEST_P(Tiles, RandomOnesWriteEachElementOnceAndNothingElse) {
     const int shape = below(below(2) == 0 ? most_shapes : 8);
     const Setting forced("GEMMATE_GPU_TILING", concat(shape, ",", cuts[below(cuts.size())]));
     const std::string plan = run(kernel);
+    if (least > 0 && kernel == "hopper") {
+      ASSERT_TRUE(contains(plan, "split into"));
+    }
     ASSERT_EQ(squared_difference(frame, expected, room, totals.data), 0)
         << plan << ", trial " << trial;
   }
