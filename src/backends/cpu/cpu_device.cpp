@@ -103,10 +103,10 @@ class CpuDevice final : public Device {
 
   const std::vector<GemmKernel>& kernels() const override { return kernels_; }
   std::unique_ptr<KernelPlan> plan_auto(const GemmOp& op) override {
-    return plan_blocked(op, best_set(op.precision), threads_);
+    return plan_blocked(op, best_set(op), threads_);
   }
   std::unique_ptr<KernelPlan> plan_batch(const GemmOp& op, const Batch& batch) override {
-    return cpu::plan_batch(op, batch, best_set(op.precision), threads_);
+    return cpu::plan_batch(op, batch, best_set(op), threads_);
   }
   std::unique_ptr<KernelPlan> plan_layer(const LayerKernel& kernel) override {
     return std::visit([this](const auto& op) { return cpu::plan_layer(op, threads_); }, kernel);

@@ -6,6 +6,7 @@
 #include <unistd.h>
 #endif
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <string>
@@ -75,6 +76,14 @@ Sets allowed_sets() {
                           "', which this CPU does not run; unset it, or use one of ", join(names)));
 }
 
+/// vdpbf16ps does twice the work of an FMA on AMD's cores, and less than one on Intel's.
+bool beats_widening(const InstructionSet& set) {
+#if defined(__x86_64__)
+  if (__builtin_cpu_is("amd")) return set.bf16 != nullptr;
+#endif
+  return std::string_view(set.name) == "amx";
+}
+
 thread_local bool only_portable = false;
 
 struct PortableScope final : Interface {
@@ -91,10 +100,16 @@ std::span<const InstructionSet* const> instruction_sets() {
 
 const InstructionSet& best_set(Precision precision) {
   auto set = instruction_sets().rbegin();
-  // On the Xeons measured, vdpbf16ps is slower than widening, so it runs only when it is named.
-  if (precision == Precision::bf16 && std::string_view((*set)->name) == "amx") return **set;
+  if (precision == Precision::bf16 && beats_widening(**set)) return **set;
   while ((*set)->bf16 != nullptr) ++set;
   return **set;
+}
+
+const InstructionSet& best_set(const GemmOp& op) {
+  const InstructionSet& set = best_set(op.precision);
+  // Widening has its own ways for a thin C, whose time goes into reading the large operand.
+  const bool thin = std::min(op.c.rows, op.c.cols) < 32;
+  return thin && !set.kernel(op.precision).is_bound_by_memory ? best_set(Precision::f32) : set;
 }
 
 const LayerLoops& layer_loops(DType type) {

@@ -116,6 +116,8 @@ std::span<const InstructionSet* const> instruction_sets();
 
 /// The one of those that "auto" takes for a product in `precision`.
 const InstructionSet& best_set(Precision precision);
+/// The same for one product, whose shape is known.
+const InstructionSet& best_set(const GemmOp& op);
 
 /// The best set's, for elements of `type`.
 const LayerLoops& layer_loops(DType type);

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cpu/instruction_set.h"
 #include "backends/cpu/ops/functions.h"
 #include "core/team.h"
 #include "device/planning.h"
@@ -60,6 +61,23 @@ struct Product {
 
   bool right() { return std::exchange(c, std::vector<float>(c.size(), NAN)) == expected; }
 };
+
+TEST(CpuKernels, AutoMultipliesPairsOfBf16OnAmdUnlessCIsThin) {
+  if (instruction_sets().back()->name != std::string_view("avx512bf16")) {
+    GTEST_SKIP() << "this CPU has AMX, or no avx512bf16";
+  }
+  const std::unique_ptr<Device> device = open_device("cpu", 1);
+  const auto kernel = [&](std::int64_t m, std::int64_t n) {
+    Matrix a(DType::bf16, m, 64);
+    Matrix b(DType::bf16, 64, n);
+    Matrix c(DType::f32, m, n);
+    return device->plan_auto({a.view(), b.view(), c.view(), Precision::bf16})->kernel();
+  };
+  const bool amd = device->info().name.find("AMD") != std::string::npos;
+  EXPECT_EQ(kernel(64, 64), amd ? "avx512bf16" : "avx512");
+  EXPECT_EQ(kernel(4, 64), "avx512");
+  EXPECT_EQ(kernel(64, 1), "avx512");
+}
 
 TEST(CpuThreads, AnyCountGivesTheProduct) {
   Product product(1);

@@ -94,7 +94,7 @@ bool serves(const ConvolutionOp& op, Pooling pooling, const Window& pool) {
   // Each sample passes over its image and all the weights, which must stay in a cache.
   constexpr Index most_elements = 1 << 17;
   // A matrix unit is faster, unless the patches are too short to fill it.
-  const bool has_matrix_unit = best_set(op.precision).kernel(op.precision).depth_grain > 1;
+  const bool has_matrix_unit = best_set(op.precision).kernel(op.precision).is_bound_by_memory;
   return op.epilogue.alpha != 0 && pooling == Pooling::max &&
          pool ==
              Window{{op.window.down.outputs(), 2, 2, 0}, {op.window.across.outputs(), 2, 2, 0}} &&
