@@ -41,15 +41,17 @@ endif()
 # The CUDA plug-in's planner, with stand-ins for the few calls that it makes of the driver.
 if(TARGET gemmate_cuda)
   get_target_property(cuda_definitions gemmate_cuda COMPILE_DEFINITIONS)
+  find_package(CUDAToolkit QUIET)
 endif()
-if("GEMMATE_HAS_HOPPER=1" IN_LIST cuda_definitions)
+if("GEMMATE_HAS_HOPPER=1" IN_LIST cuda_definitions AND TARGET CUDA::cudart_static)
   add_executable(cuda_plans gpu/with_cuda/plans_test.cpp $<TARGET_OBJECTS:gemmate_cuda>)
-  target_include_directories(cuda_plans SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
-  target_link_directories(cuda_plans PRIVATE ${CMAKE_CUDA_IMPLICIT_LINK_DIRECTORIES})
-  target_link_libraries(cuda_plans PRIVATE gemmate_test_support GTest::gtest_main cudart_static rt
-                                           ${CMAKE_DL_LIBS})
-  target_link_options(cuda_plans PRIVATE
-                      LINKER:--wrap=cudaSetDevice,--wrap=cudaFuncSetAttribute,--wrap=dlopen,--wrap=dlsym)
+  set_target_properties(cuda_plans PROPERTIES CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY None
+                                              LINKER_LANGUAGE CXX)
+  target_link_libraries(cuda_plans PRIVATE gemmate_test_support GTest::gtest_main
+                                           CUDA::cudart_static)
+  foreach(function cudaSetDevice cudaFuncSetAttribute dlopen dlsym)
+    target_link_options(cuda_plans PRIVATE LINKER:--wrap=${function})
+  endforeach()
   add_test(NAME cuda_plans COMMAND cuda_plans)
 endif()
 
