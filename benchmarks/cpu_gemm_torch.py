@@ -11,7 +11,7 @@ import gemmate
 
 
 def seconds(product: Callable[[], object]) -> float:
-    product()  # outlasts the other side's spinning threads
+    product()  # brings the operands into this side's caches
     start = time.perf_counter()
     product()
     return time.perf_counter() - start

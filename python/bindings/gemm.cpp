@@ -7,6 +7,7 @@
 #include "arrays.h"
 #include "broadcasting.h"
 #include "gemmate/error.h"
+#include "gemmate/openmp_threads.h"
 
 namespace gemmate::python {
 namespace {
@@ -76,16 +77,18 @@ std::string_view device_for(const ForeignArray& a, const ForeignArray& b, const 
 void multiply_foreign(const ForeignArray& a, const ForeignArray& b, const ForeignArray& c,
                       double alpha, double beta, std::optional<std::string_view> precision,
                       std::string_view kernel, std::optional<std::string_view> device,
-                      nb::handle allocate) {
+                      nb::handle allocate, bool uses_openmp) {
   const BatchedProduct product = broadcast(a.array(), b.array(), c.array());
   const GemmOptions options =
       options_of(alpha, beta, precision, kernel, device_for(a, b, c, device));
   std::vector<ForeignArray> scratch;
   const CallerStream caller = caller_stream(std::array{&a, &b, &c}, allocate, scratch);
   const ReleasedGil release;
-  if (a.device() == "cpu")
-    return batched_gemm(product.a, product.b, product.c, product.axes, options);
-  enqueue_batched_gemm(product.a, product.b, product.c, product.axes, caller, options);
+  if (a.device() != "cpu")
+    return enqueue_batched_gemm(product.a, product.b, product.c, product.axes, caller, options);
+  std::optional<OpenMpThreads> threads;
+  if (uses_openmp) threads.emplace();
+  batched_gemm(product.a, product.b, product.c, product.axes, options);
 }
 
 }  // namespace
@@ -105,7 +108,8 @@ void bind_gemm(nb::module_& module) {
   module.def("gemm_numpy", &multiply_numpy, "empty"_a, "a"_a, "b"_a, "out"_a.none(), "alpha"_a,
              "beta"_a, "precision"_a.none(), "kernel"_a, "device"_a);
   module.def("gemm_foreign", &multiply_foreign, "a"_a, "b"_a, "c"_a, "alpha"_a, "beta"_a,
-             "precision"_a.none(), "kernel"_a, "device"_a.none(), "allocate"_a.none());
+             "precision"_a.none(), "kernel"_a, "device"_a.none(), "allocate"_a.none(),
+             "uses_openmp"_a);
 }
 
 }  // namespace gemmate::python

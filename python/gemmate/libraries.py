@@ -19,6 +19,8 @@ class Library:
 
     # Whether `empty` gives GPU memory that is safe to drop while the present stream still uses it.
     allocates_in_stream_order = False
+    # Whether its own work on the CPU leaves OpenMP's threads spinning.
+    uses_openmp = False
 
     def export(self, array: Any) -> tuple[Any, int]:
         """A DLPack capsule, and the handle of the stream on which the array is ready."""
@@ -62,6 +64,7 @@ class _NumPy(Library):
 
 class _Torch(Library):
     allocates_in_stream_order = True
+    uses_openmp = True
 
     def export(self, array: Any) -> tuple[Any, int]:
         torch = sys.modules["torch"]

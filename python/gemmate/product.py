@@ -72,7 +72,7 @@ def _multiply_any(
             and library_of(result).allocates_in_stream_order
         )
         allocate = (lambda size: library.empty(a, (size,), "uint8")) if enqueues else None
-        gemm_foreign(left, right, target, *scales, *how, device, allocate)
+        gemm_foreign(left, right, target, *scales, *how, device, allocate, library.uses_openmp)
     if out is None:
         return library.adopt(a, result)
     library_of(out).note_write(out)

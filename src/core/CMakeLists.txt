@@ -3,6 +3,7 @@ target_sources(
   PRIVATE hash.cpp
           host.cpp
           matrix.cpp
+          openmp_threads.cpp
           process.cpp
           span_log.cpp
           team.cpp

@@ -136,7 +136,9 @@ def train(gemmate, digits):
 
 
 @pytest.fixture(scope="session")
-def torch_python():
+def torch_python(request):
+    if chosen := getattr(request, "param", None):  # by `with_each_torch`
+        return chosen
     python = os.environ.get("GEMMATE_TORCH_PYTHON") or (find_spec("torch") and sys.executable)
     if not python:
         pytest.skip("no PyTorch: install it, or set GEMMATE_TORCH_PYTHON to a Python that has it")

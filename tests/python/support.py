@@ -12,10 +12,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 PATIENCE_S = 180
 TRAIN_SAMPLES = 600
 TEST_SAMPLES = 101
+
+with_each_torch = pytest.mark.parametrize(
+    "torch_python", os.environ.get("GEMMATE_PIPELINE_PYTHONS", "").split(":"), indirect=True
+)
 
 _ENVIRONMENT = {
     # Open MPI's settings; other MPIs ignore them.

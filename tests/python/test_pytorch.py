@@ -7,7 +7,7 @@ import pytest
 
 from gemmate import _core, model_file, settings
 from gemmate.networks import layer_tensors
-from support import make_digits
+from support import make_digits, with_each_torch
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE.parents[1] / "examples" / "python"
@@ -74,6 +74,12 @@ def test_fit_names_what_it_cannot_take(run_torch):
 
 def test_matmul_on_tensors(run_torch, torch_device):
     assert "check_mistakes" in run_torch(HERE / "torch_arrays.py", torch_device).ok().stdout
+
+
+@with_each_torch
+@pytest.mark.parametrize("first", ["torch", "gemmate"])
+def test_matmul_shares_pytorchs_threads_and_hangs_no_fork(run_torch, first):
+    assert "all checks passed" in run_torch(HERE / "torch_threads.py", first).ok().stdout
 
 
 def test_the_fit_example(run_torch):

@@ -1,9 +1,8 @@
 """The back end and the Pipeline. The checks themselves are in the scripts that these tests run."""
 
-import os
 from pathlib import Path
 
-import pytest
+from support import with_each_torch
 
 HERE = Path(__file__).parent
 # One job runs them all, since loading the libraries takes longer than the checks.
@@ -17,9 +16,7 @@ import torch_pipeline_sequential
 """
 
 
-@pytest.fixture(params=os.environ.get("GEMMATE_PIPELINE_PYTHONS", "").split(":"))
-def torch_python(request, torch_python):
-    return request.param or torch_python
+pytestmark = with_each_torch
 
 
 def test_stock_features_and_pipelines_give_one_process_s_gradients(
