@@ -7,6 +7,8 @@ namespace gemmate::cpu {
 struct ForeignPool {
   void (*run)(void* pool, int threads, void (*task)(void*), void* argument) = nullptr;
   void* pool = nullptr;
+  /// Whether to use it for the next op; null means always.
+  bool (*is_usable)() = nullptr;
 };
 
 /// While this lives, the calling thread's run_team uses that pool, if it has a `run`, and not our
@@ -17,6 +19,9 @@ class BorrowedThreads {
   BorrowedThreads(const BorrowedThreads&) = delete;
   BorrowedThreads& operator=(const BorrowedThreads&) = delete;
   ~BorrowedThreads();
+
+ private:
+  ForeignPool before_;
 };
 
 }  // namespace gemmate::cpu

@@ -3,10 +3,8 @@
 #include <dlfcn.h>
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
-#include <fstream>
-#include <sstream>
-#include <string>
 #include <utility>
 
 #include "core/borrowed_threads.h"
@@ -21,6 +19,7 @@ namespace {
 // their parts to the caller. After such a delay, OpenMP rests for so long that it costs little.
 constexpr double long_delay_s = 500e-6;
 constexpr double rest_by_delay = 100;
+constexpr double longest_rest_s = 5;
 
 thread_local double rests_until = 0;
 thread_local bool has_run_region = false;
@@ -31,22 +30,13 @@ Function* of_program(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
 }
 
-/// Also by a fork before we were loaded, which only the kernel's flag PF_FORKNOEXEC shows.
-bool is_forked() {
-  std::string line;
-  std::getline(std::ifstream("/proc/self/stat"), line);
-  std::istringstream fields(line.substr(line.rfind(')') + 1));
-  std::string skipped;
-  for (int field = 0; field < 6; ++field) fields >> skipped;
-  unsigned flags = 0;
-  return fork_depth() > 0 || !(fields >> flags) || (flags & 0x40) != 0;
+const void* library_of(auto* function) {
+  Dl_info info{};
+  dladdr(reinterpret_cast<void*>(function), &info);
+  return info.dli_fbase;
 }
 
-// GNU's runtime would wait in the child for threads that only the parent has.
-void end_threads_before_fork() {
-  if (!std::exchange(has_run_region, false)) return;
-  of_program<decltype(omp_pause_resource_all)>("omp_pause_resource_all")(omp_pause_soft);
-}
+void end_threads_before_fork();
 
 struct Runtime {
   using Parallel = void(void (*task)(void*), void* argument, unsigned threads, unsigned flags);
@@ -54,12 +44,28 @@ struct Runtime {
   Parallel* parallel = of_program<Parallel>("GOMP_parallel");
   int (*threads)() = of_program<int()>("omp_get_max_threads");
   int (*in_region)() = of_program<int()>("omp_in_parallel");
+  int (*pause)(omp_pause_resource_t) =
+      of_program<int(omp_pause_resource_t)>("omp_pause_resource_all");
   int our_threads = default_thread_count();
-  bool usable = !is_forked() && pthread_atfork(end_threads_before_fork, nullptr, nullptr) == 0;
+  // A runtime from before OpenMP 5 cannot pause, and the function that is found is then another's.
+  bool safe_to_fork = pause != nullptr && library_of(pause) == library_of(parallel) &&
+                      !may_be_forked() &&
+                      pthread_atfork(end_threads_before_fork, nullptr, nullptr) == 0;
 };
 
-Runtime& runtime() {
+const Runtime& runtime() {
   return per_process([] { return Runtime(); });
+}
+
+// GNU's runtime would wait in the child for threads that only the parent has.
+void end_threads_before_fork() {
+  if (std::exchange(has_run_region, false)) runtime().pause(omp_pause_soft);
+}
+
+bool is_usable() {
+  const Runtime& openmp = runtime();
+  return openmp.safe_to_fork && openmp.threads() == openmp.our_threads && openmp.in_region() == 0 &&
+         now_seconds() >= rests_until;
 }
 
 void run_region(void* /*pool*/, int /*threads*/, void (*task)(void*), void* argument) {
@@ -77,18 +83,14 @@ void run_region(void* /*pool*/, int /*threads*/, void (*task)(void*), void* argu
   has_run_region = true;
   const double end = now_seconds();
   const double delay = end - start - longest;
-  if (delay > long_delay_s) rests_until = end + rest_by_delay * delay;
+  if (delay > long_delay_s) rests_until = end + std::min(rest_by_delay * delay, longest_rest_s);
 }
 
 }  // namespace
 
-OpenMpThreads::OpenMpThreads() {
-  const Runtime& openmp = runtime();
-  if (openmp.usable && openmp.threads() == openmp.our_threads && openmp.in_region() == 0 &&
-      now_seconds() >= rests_until) {
-    borrowed_ = std::make_unique<cpu::BorrowedThreads>(cpu::ForeignPool{run_region});
-  }
-}
+OpenMpThreads::OpenMpThreads()
+    : borrowed_(std::make_unique<cpu::BorrowedThreads>(
+          cpu::ForeignPool{.run = run_region, .is_usable = is_usable})) {}
 
 OpenMpThreads::~OpenMpThreads() = default;
 

@@ -13,6 +13,10 @@ namespace gemmate {
 /// The number of forks between the process that loaded the library and this one.
 int fork_depth();
 
+/// Whether this process is a fork, even from before the library was loaded. Also true under a
+/// kernel that does not tell, such as gVisor. It reads a file.
+bool may_be_forked();
+
 namespace detail {
 
 template <class T>

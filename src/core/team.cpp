@@ -212,8 +212,9 @@ void run_on_borrowed_threads(const TeamWork& work) {
 
 }  // namespace
 
-BorrowedThreads::BorrowedThreads(const ForeignPool& pool) { borrowed = pool; }
-BorrowedThreads::~BorrowedThreads() { borrowed = {}; }
+BorrowedThreads::BorrowedThreads(const ForeignPool& pool)
+    : before_(std::exchange(borrowed, pool)) {}
+BorrowedThreads::~BorrowedThreads() { borrowed = before_; }
 
 Range split(std::int64_t total, std::int64_t grain, int part, int parts) {
   if (parts == 1) return {0, total};
@@ -223,7 +224,10 @@ Range split(std::int64_t total, std::int64_t grain, int part, int parts) {
 }
 
 void run_team(const TeamWork& work) noexcept {
-  if (borrowed.run != nullptr && !in_part) return run_on_borrowed_threads(work);
+  if (borrowed.run != nullptr && !in_part &&
+      (borrowed.is_usable == nullptr || borrowed.is_usable())) {
+    return run_on_borrowed_threads(work);
+  }
   const bool nested = std::exchange(in_part, true);
   const auto workers =
       per_thread<Workers>().up_to(nested || omp_in_parallel() != 0 ? 0 : work.size - 1);

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 #include <chrono>
 #include <csignal>
@@ -10,6 +11,7 @@
 #include <vector>
 
 #include "core/host.h"
+#include "core/process.h"
 #include "core/team.h"
 #include "support/child.h"
 
@@ -18,14 +20,17 @@ namespace {
 
 /// A new thread has its own OpenMP threads, and has seen no delay.
 void on_new_thread(int openmp_threads, void (*test)()) {
+  if (may_be_forked() || std::min(default_thread_count(), omp_get_thread_limit()) == 1) {
+    GTEST_SKIP() << "this needs two cores, and a kernel that tells of forks";
+  }
   std::thread([=] {
+    omp_set_dynamic(0);
     omp_set_num_threads(openmp_threads);
     test();
   }).join();
 }
 
 bool runs_on_openmp() {
-  const OpenMpThreads threads;
   std::vector<int> calls(5);
   std::atomic<int> in_region = 0;
   run_team(5, [&](const Team& team) {
@@ -45,25 +50,33 @@ bool region_has_all_threads() {
 
 TEST(OpenMpThreads, ServeOnlyWhileItLives) {
   on_new_thread(default_thread_count(), [] {
-    EXPECT_TRUE(runs_on_openmp());
-    run_team(2, [](const Team&) { EXPECT_EQ(omp_get_level(), 0); });
+    {
+      const OpenMpThreads outer;
+      { const OpenMpThreads inner; }
+      EXPECT_TRUE(runs_on_openmp());
+    }
+    EXPECT_FALSE(runs_on_openmp());
   });
 }
 
 TEST(OpenMpThreads, AreLeftAloneIfTheirNumberDiffers) {
-  on_new_thread(default_thread_count() + 1, [] { EXPECT_FALSE(runs_on_openmp()); });
+  on_new_thread(default_thread_count() + 1, [] {
+    const OpenMpThreads threads;
+    EXPECT_FALSE(runs_on_openmp());
+  });
 }
 
 TEST(OpenMpThreads, DoNotHangAForkedChild) {
   on_new_thread(default_thread_count(), [] {
+    const OpenMpThreads threads;
     ASSERT_TRUE(runs_on_openmp());
     EXPECT_TRUE(test::holds_in_child([] { return !runs_on_openmp() && region_has_all_threads(); }));
     EXPECT_TRUE(region_has_all_threads());
+    EXPECT_TRUE(test::holds_in_child([] { return !runs_on_openmp(); }));
   });
 }
 
 TEST(OpenMpThreads, RestAfterOneWasLate) {
-  if (default_thread_count() == 1) GTEST_SKIP() << "this needs two cores";
   on_new_thread(default_thread_count(), [] {
     static std::atomic<bool> held;
     held = false;
@@ -77,6 +90,7 @@ TEST(OpenMpThreads, RestAfterOneWasLate) {
     });
     pthread_kill(worker, SIGUSR1);
     while (!held) std::this_thread::yield();
+    const OpenMpThreads threads;
     EXPECT_TRUE(runs_on_openmp());
     EXPECT_FALSE(runs_on_openmp());
     std::signal(SIGUSR1, before);

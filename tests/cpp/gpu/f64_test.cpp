@@ -111,9 +111,10 @@ TEST_F(Float64, MmaGivesTheBitsOfWgmma) {
 }
 
 TEST_F(Float64, ALargeProductGoesInPanels) {
-  if (device_->free_memory() < std::int64_t{12} << 30) GTEST_SKIP() << "this GPU is too small";
   // Panels grow with the GPU's memory.
-  const std::int64_t k = 30011 * (1 + device_->info().memory_bytes / (std::int64_t{81} << 30));
+  const std::int64_t scale = 1 + device_->info().memory_bytes / (std::int64_t{81} << 30);
+  if (device_->free_memory() < 12 * scale << 30) GTEST_SKIP() << "this GPU is too small";
+  const std::int64_t k = 30011 * scale;
   const MatrixView a = matrix(DType::f64, 9001, k);
   const MatrixView b = matrix(DType::f64, k, 12007);
   stream_->run(RandomFillOp{a, 1, Distribution::normal});

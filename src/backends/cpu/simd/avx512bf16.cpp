@@ -18,9 +18,21 @@ void multiply_pairs(const Strip& strip) {
   multiply_strip<Pairs>(pairs);
 }
 
+struct PairProducts : Pairs {
+  static Vector fma(Vector sum, Vector a, Vector b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+};
+
 }  // namespace
 
-constinit const MicroKernel avx512bf16_kernel = assemble_pair_kernel<Pairs, 2>(
-    Pairs::tile_rows, Pairs::tile_vectors* Pairs::lanes, multiply_pairs);
+constinit const MicroKernel avx512bf16_kernel = [] {
+  MicroKernel kernel = assemble_pair_kernel<Pairs, 2>(
+      Pairs::tile_rows, Pairs::tile_vectors * Pairs::lanes, multiply_pairs);
+  kernel.multiply_add_in_registers = [](std::int64_t rounds) {
+    return 2 * multiply_add_in_registers<PairProducts>(rounds);
+  };
+  return kernel;
+}();
 
 }  // namespace gemmate::cpu
