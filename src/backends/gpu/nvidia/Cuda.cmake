@@ -1,10 +1,11 @@
 # The CUDA plug-in. It links the runtime statically and finds the driver and cuBLAS when it runs,
 # so it loads on a machine that has neither.
 
+# CMake 3.22 would take a variable called `architectures` for its own.
 if(CMAKE_CUDA_ARCHITECTURES)
-  set(architectures ${CMAKE_CUDA_ARCHITECTURES})
+  set(requested ${CMAKE_CUDA_ARCHITECTURES})
 else()
-  set(architectures $ENV{CUDAARCHS})
+  set(requested $ENV{CUDAARCHS})
 endif()
 # Each file has its own architectures, and older CMakes refuse "90a".
 set(CMAKE_CUDA_ARCHITECTURES OFF)
@@ -28,21 +29,21 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.4)
   return()
 endif()
 
-if(NOT architectures OR architectures STREQUAL "native")
+if(NOT requested OR requested STREQUAL "native")
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
                   OUTPUT_VARIABLE capabilities RESULT_VARIABLE failed ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" architectures "${capabilities}")
-  string(REPLACE "." "" architectures "${architectures}")
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" requested "${capabilities}")
+  string(REPLACE "." "" requested "${requested}")
   if(failed)
-    set(architectures "")
+    set(requested "")
   endif()
 endif()
-if(architectures MATCHES "^all")
-  set(architectures "")
+if(requested MATCHES "^all")
+  set(requested "")
 endif()
-string(REGEX MATCHALL "[0-9]+" wanted "${architectures}")
-if(architectures AND NOT "${wanted};" MATCHES "^([1-9][0-9][0-9]?;)+$")
-  message(FATAL_ERROR "gemmate: '${architectures}' are no CUDA architectures; write them as 80;90")
+string(REGEX MATCHALL "[0-9]+" wanted "${requested}")
+if(requested AND NOT "${wanted};" MATCHES "^([1-9][0-9][0-9]?;)+$")
+  message(FATAL_ERROR "gemmate: '${requested}' are no CUDA architectures; write them as 80;90")
 endif()
 
 execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known
