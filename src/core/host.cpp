@@ -1,6 +1,6 @@
 #include "core/host.h"
 
-#include <sched.h>
+#include <omp.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -47,9 +47,21 @@ std::string host_name() {
   return name.data();
 }
 
+cpu_set_t allowed_cpus() {
+  cpu_set_t mask{};
+  sched_getaffinity(0, sizeof(mask), &mask);
+  const int places = omp_get_proc_bind() != omp_proc_bind_false ? omp_get_num_places() : 0;
+  for (int place = 0; place < places; ++place) {
+    std::vector<int> cpus(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, cpus.data());
+    for (const int cpu : cpus) CPU_SET(cpu, &mask);
+  }
+  return mask;
+}
+
 std::vector<std::vector<int>> allowed_cores() {
-  cpu_set_t mask;
-  if (sched_getaffinity(0, sizeof(mask), &mask) != 0) return {{0}};
+  const cpu_set_t mask = allowed_cpus();
+  if (CPU_COUNT(&mask) == 0) return {{0}};
   std::map<std::int64_t, std::vector<int>> by_first_sibling;
   for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (!CPU_ISSET(cpu, &mask)) continue;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <sched.h>
+
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,7 +15,11 @@ std::optional<std::int64_t> read_number(const std::string& path, const std::stri
 
 std::string host_name();
 
-/// The affinity mask, as one list of hardware threads for each physical core.
+/// The calling thread's affinity mask. OMP_PROC_BIND ties that thread to one of OpenMP's places,
+/// and the mask is then that of all the places.
+cpu_set_t allowed_cpus();
+
+/// That mask, as one list of hardware threads for each physical core.
 std::vector<std::vector<int>> allowed_cores();
 
 /// The container's CPU quota in cores, rounded up; very large if there is none.

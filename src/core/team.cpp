@@ -19,6 +19,7 @@
 
 #include "core/borrowed_threads.h"
 #include "core/clock.h"
+#include "core/host.h"
 #include "core/numbers.h"
 #include "core/process.h"
 
@@ -79,17 +80,6 @@ class Waiter {
   std::atomic<std::uint32_t> asleep_ = 0;
   double busy_until_ = 0;
 };
-
-// OMP_PROC_BIND ties the caller to one of OpenMP's places, and a new thread inherits that.
-void allow_all_places() {
-  cpu_set_t mask{};
-  for (int place = 0; place < omp_get_num_places(); ++place) {
-    std::vector<int> cpus(omp_get_place_num_procs(place));
-    omp_get_place_proc_ids(place, cpus.data());
-    for (const int cpu : cpus) CPU_SET(cpu, &mask);
-  }
-  if (CPU_COUNT(&mask) > 0) sched_setaffinity(0, sizeof(mask), &mask);
-}
 
 /// A thread starts with its maker's mask. A program that blocks a signal later, to wait for it,
 /// must not be ended through a thread of ours.
@@ -155,7 +145,8 @@ class alignas(128) Worker {
   }
 
   void serve() {
-    allow_all_places();
+    const cpu_set_t mask = allowed_cpus();
+    sched_setaffinity(0, sizeof(mask), &mask);
     in_part = true;
     for (std::int64_t seen = 0; seen != leave;) {
       worker_.wait([&, last = seen] { return (seen = count_.load()) != last; });

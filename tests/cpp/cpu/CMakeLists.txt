@@ -10,6 +10,9 @@ add_test(NAME cpu_no_shared_code
 add_test(NAME cpu_portable_ops COMMAND gemmate_test_conformance --gtest_filter=Ops/*cpu3)
 set_tests_properties(cpu_portable_ops PROPERTIES ENVIRONMENT GEMMATE_CPU_ISA=portable)
 
+add_test(NAME cpu_bound_threads COMMAND gemmate_test_cpu --gtest_filter=CpuThreads.*)
+set_tests_properties(cpu_bound_threads PROPERTIES ENVIRONMENT OMP_PROC_BIND=true)
+
 # A sanitizer's runtime must be loaded first, and the testers are built for this machine.
 if(NOT GEMMATE_SANITIZE AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME blas_netlib COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/netlib.sh $<TARGET_FILE:gemmate_blas>)

@@ -12,6 +12,7 @@
 
 #include "backends/cpu/instruction_set.h"
 #include "backends/cpu/ops/functions.h"
+#include "core/host.h"
 #include "core/team.h"
 #include "device/planning.h"
 #include "device/registry.h"
@@ -77,6 +78,13 @@ TEST(CpuKernels, AutoMultipliesPairsOfBf16OnAmdUnlessCIsThin) {
   EXPECT_EQ(kernel(64, 64), amd ? "avx512bf16" : "avx512");
   EXPECT_EQ(kernel(4, 64), "avx512");
   EXPECT_EQ(kernel(64, 1), "avx512");
+}
+
+// CTest also runs this with OMP_PROC_BIND, which ties the main thread to one core.
+TEST(CpuThreads, MayUseEveryCpuThatTheProgramStartedWith) {
+  int cpus = 0;
+  for (const std::vector<int>& core : allowed_cores()) cpus += static_cast<int>(core.size());
+  EXPECT_EQ(cpus, omp_get_num_procs());
 }
 
 TEST(CpuThreads, AnyCountGivesTheProduct) {
