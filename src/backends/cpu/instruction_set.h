@@ -21,6 +21,7 @@ struct Strip {
   const void* a = nullptr;
   std::int64_t a_row_stride = 0;
   std::int64_t a_col_stride = 0;
+  DType a_type = DType::f32;  ///< only for a kernel that `widens_a`
 
   /// Panels of a tile's width, whose rows can be read up to a whole number of vectors.
   const void* b = nullptr;
@@ -74,6 +75,7 @@ struct MicroKernel {
   /// For a row-major A and at most `narrow->tile_cols` columns.
   const MicroKernel* narrow = nullptr;
   bool reads_b_in_place = false;
+  bool widens_a = false;  ///< it reads a 16-bit A as it lies
   /// So fast that whatever comes from beyond L2 holds it up, as a matrix unit is.
   bool is_bound_by_memory = false;
   /// For measuring the peak; see simd/peak.h. Null if the tiles use other units.

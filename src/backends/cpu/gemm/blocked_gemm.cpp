@@ -19,10 +19,10 @@ bool is_better_transposed(const ConstMatrixView& a, const ConstMatrixView& c) {
 }
 
 // Vectors run along rows, so a column-major product is computed as its transpose. If C is thin, the
-// large operand decides, since it then need not be packed. bf16 always is.
-bool should_transpose(const GemmOp& op) {
+// large operand decides, since it then need not be packed. Pairs always are.
+bool should_transpose(const GemmOp& op, const MicroKernel& kernel) {
   if (!op.epilogue.plain()) return false;
-  if (op.precision == Precision::bf16) return is_column_major(op.c);
+  if (kernel.depth_grain > 1) return is_column_major(op.c);
   if (op.c.rows == 1 && op.c.cols > 1) return is_column_major(op.b);
   if (op.c.cols == 1 && op.c.rows > 1) return is_column_major(op.a);
   return is_column_major(op.c) ? !is_better_transposed(op.b.transposed(), op.c.transposed())
@@ -61,7 +61,7 @@ Strip::Ending ending_of(const GemmOp& op, bool fused, std::int64_t row, std::int
 }
 
 BlockedGemm::BlockedGemm(const GemmOp& op, const MicroKernel& kernel, int threads)
-    : transposed_(should_transpose(op)),
+    : transposed_(should_transpose(op, kernel)),
       op_(normalised(op, transposed_)),
       kernel_(choose_kernel(op_, kernel)) {
   if (op_.c.empty()) return;
@@ -183,6 +183,7 @@ void BlockedGemm::multiply_block(const Block& block, std::byte* workspace) const
                  .a = a.data,
                  .a_row_stride = a.row_stride,
                  .a_col_stride = a.col_stride,
+                 .a_type = a.type,
                  .b = b.data,
                  .b_row_stride = b.row_stride,
                  .b_panel_stride = kernel_.tile_cols,

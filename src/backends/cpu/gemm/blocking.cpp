@@ -85,7 +85,7 @@ bool is_one_stream(const GemmOp& op, const Share& share) {
 }
 
 bool should_pack_a(const GemmOp& op, const MicroKernel& kernel, const Share& share) {
-  if (op.a.type != kernel.operand_type || kernel.depth_grain > 1) return true;
+  if ((op.a.type != kernel.operand_type && !kernel.widens_a) || kernel.depth_grain > 1) return true;
   // Rows of a large A lie on many pages, and often in the same cache sets. A copy pays once many
   // blocks of B pass over it, but only with narrow tiles, which read A most often.
   if (op.a.col_stride == 1) {

@@ -40,7 +40,8 @@ constexpr MicroKernel narrow_kernel = {.tile_rows = Dots<Simd>::rows,
                                        .pack_a = pack_panels<Simd>,
                                        .pack_b = Dots<Simd>::pack_b,
                                        .multiply = Dots<Simd>::multiply,
-                                       .finish = finish_block<Simd>};
+                                       .finish = finish_block<Simd>,
+                                       .widens_a = true};
 
 template <class Simd>
 constexpr MicroKernel assemble_kernel() {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "backends/cpu/instruction_set.h"
+#include "backends/cpu/simd/lanes.h"
 #include "backends/cpu/simd/pack.h"
 #include "backends/cpu/simd/strip.h"
 
@@ -31,14 +33,11 @@ class Dots {
   static void multiply(const Strip& strip) {
     // One vector for each element of C.
     Vector partial[rows * width + lanes];
-    const auto* b = static_cast<const Real*>(strip.b);
-    const std::int64_t b_stride = round_up(strip.depth, lanes);
-    // Groups of columns as equal as they can be, since a narrow one waits on its own sums.
-    for (std::int64_t col = 0, groups = ceil_div(strip.cols, most_cols); groups > 0; --groups) {
-      const std::int64_t count = ceil_div(strip.cols - col, groups);
-      multiply_columns<most_cols>(strip, b + col * b_stride, b_stride, count, partial + col);
-      col += count;
+    if constexpr (std::is_same_v<Real, float>) {
+      if (strip.a_type == DType::bf16) multiply_groups<BFloat16>(strip, partial);
+      if (strip.a_type == DType::f16) multiply_groups<Half>(strip, partial);
     }
+    if (strip.a_type == dtype_of<Real>()) multiply_groups<Real>(strip, partial);
 
     // Transposed, a square of vectors adds up to the totals of all of them.
     const std::int64_t elements = strip.rows * strip.cols;
@@ -62,32 +61,44 @@ class Dots {
  private:
   static constexpr int most_cols = 5;
 
-  template <int Cols>
+  template <class A>
+  static void multiply_groups(const Strip& strip, Vector* partial) {
+    const auto* b = static_cast<const Real*>(strip.b);
+    const std::int64_t b_stride = round_up(strip.depth, lanes);
+    // Groups of columns as equal as they can be, since a narrow one waits on its own sums.
+    for (std::int64_t col = 0, groups = ceil_div(strip.cols, most_cols); groups > 0; --groups) {
+      const std::int64_t count = ceil_div(strip.cols - col, groups);
+      multiply_columns<A, most_cols>(strip, b + col * b_stride, b_stride, count, partial + col);
+      col += count;
+    }
+  }
+
+  template <class A, int Cols>
   static void multiply_columns(const Strip& strip, const Real* b, std::int64_t b_stride,
                                std::int64_t count, Vector* out) {
     if constexpr (Cols > 1) {
-      if (count < Cols) return multiply_columns<Cols - 1>(strip, b, b_stride, count, out);
+      if (count < Cols) return multiply_columns<A, Cols - 1>(strip, b, b_stride, count, out);
     }
     constexpr int group = Cols > 2 ? 2 : 4;
     for (std::int64_t row = 0; row < strip.rows; row += group) {
       // Rows beyond the strip repeat its last, and land in spare rows.
-      const Real* a[group];
+      const A* a[group];
       for (int i = 0; i < group; ++i) {
-        a[i] = static_cast<const Real*>(strip.a) +
-               std::min(row + i, strip.rows - 1) * strip.a_row_stride;
+        a[i] =
+            static_cast<const A*>(strip.a) + std::min(row + i, strip.rows - 1) * strip.a_row_stride;
       }
       multiply_group<group, Cols>(a, b, b_stride, strip.depth, out + row * strip.cols, strip.cols);
     }
   }
 
-  template <int Rows, int Cols>
-  [[gnu::always_inline]] static void multiply_group(const Real* const* a, const Real* b,
+  template <int Rows, int Cols, class A>
+  [[gnu::always_inline]] static void multiply_group(const A* const* a, const Real* b,
                                                     std::int64_t b_stride, std::int64_t depth,
                                                     Vector* out, std::int64_t out_stride) {
     Vector sums[Cols][Rows];
     const std::int64_t whole = depth / lanes * lanes;
     for (int i = 0; i < Rows; ++i) {
-      const Vector tail = whole < depth ? Simd::load_first(a[i] + whole, depth - whole) : Vector{};
+      const Vector tail = whole < depth ? Lanes<Simd>::load(a[i] + whole, depth - whole) : Vector{};
       for (int j = 0; j < Cols; ++j)
         sums[j][i] = whole < depth ? tail * Simd::load(b + j * b_stride + whole) : Vector{};
     }
@@ -95,7 +106,7 @@ class Dots {
       for (int j = 0; j < Cols; ++j) {
         const Vector column = Simd::in_register(Simd::load(b + j * b_stride + k));
         for (int i = 0; i < Rows; ++i)
-          sums[j][i] = Simd::fma(Simd::load(a[i] + k), column, sums[j][i]);
+          sums[j][i] = Simd::fma(Lanes<Simd>::load(a[i] + k, lanes), column, sums[j][i]);
       }
     }
     for (int j = 0; j < Cols; ++j) {
