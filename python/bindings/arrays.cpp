@@ -106,7 +106,8 @@ ForeignArray::ForeignArray(nb::handle array, const char* name, bool writable) : 
   stream_ = PyLong_AsVoidPtr(exported[1].ptr());
   if (array_.size() > 0 &&
       reinterpret_cast<std::uintptr_t>(array_.data()) % array_.itemsize() != 0) {
-    throw InputError(name_ + " is not aligned to the size of its elements; copy it");
+    throw InputError(
+        name_ + " is not aligned to the size of its elements; use a copy, from clone() or copy()");
   }
 }
 

@@ -30,6 +30,10 @@ class Library:
         except TypeError:  # before DLPack 1.0
             return array.__dlpack__(stream=default_stream), 0
 
+    def copy_if_unaligned(self, array: Any) -> Any:
+        """A copy, if the array's address is no multiple of its elements' size, and else None."""
+        return None
+
     def selecting(self, array: Any) -> AbstractContextManager[Any]:
         """Makes the array's GPU the present one, and then restores the caller's."""
         return _NO_CHANGE
@@ -75,6 +79,11 @@ class _Torch(Library):
         # What Triton asks, too. torch.cuda.current_stream takes as long as a launch.
         stream = torch._C._cuda_getCurrentRawStream(array.get_device()) if array.is_cuda else 0
         return torch.to_dlpack(array), stream
+
+    def copy_if_unaligned(self, array: Any) -> Any:
+        # Weights that are mapped from a safetensors file may lie anywhere.
+        is_dense = array.is_cpu and array.layout is sys.modules["torch"].strided
+        return array.clone() if is_dense and array.data_ptr() % array.element_size() else None
 
     def selecting(self, array: Any) -> AbstractContextManager[Any]:
         torch = sys.modules["torch"]

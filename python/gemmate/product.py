@@ -39,7 +39,13 @@ def readable(array: Any, name: str) -> Any:
 
 
 def float_array(array: Any, name: str, writable: bool = False) -> ForeignArray:
-    shared = ForeignArray(array, name, writable)
+    try:
+        shared = ForeignArray(array, name, writable)
+    except InputError:
+        copy = None if writable else library_of(array).copy_if_unaligned(array)
+        if copy is None:
+            raise
+        shared = ForeignArray(copy, name, writable)
     if shared.type not in _TYPE_NAMES:
         raise InputError(f"{name} holds {shared.type}; convert it to a floating-point type")
     return shared

@@ -98,6 +98,15 @@ def check_autograd_is_never_misled():
     assert saved._version > version
 
 
+def check_weights_that_a_file_left_unaligned():
+    a = whole_numbers(9, 9).cpu()
+    mapped = torch.frombuffer(bytearray(a.nbytes + 1), dtype=a.dtype, offset=1).view(9, 9).copy_(a)
+    assert mapped.data_ptr() % 4 != 0
+    assert torch.equal(gemmate.matmul(mapped, mapped.T), a @ a.T)
+    assert refused("clone()", lambda: gemmate.matmul(a, a, out=mapped))
+    assert refused("detach", lambda: gemmate.matmul(a, mapped.requires_grad_()))
+
+
 def check_mistakes():
     a = whole_numbers(4, 4)
     assert refused("at least one dimension", lambda: gemmate.matmul(a[0, 0], a))

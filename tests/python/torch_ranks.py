@@ -121,6 +121,19 @@ def check_every_rank_has_rows_in_every_batch():
     assert [len(rows) for rows in BalancedBatchSampler(23, 8, drop_last=True)] == [4, 4]
 
 
+def check_weights_that_a_file_left_unaligned_are_broadcast():
+    module = network()
+    bias = module[-1].bias
+    mapped = torch.frombuffer(bytearray(bias.nbytes + 1), dtype=bias.dtype, offset=1)
+    bias.data = mapped.copy_(bias.detach())
+    sampler = BalancedBatchSampler(29, 8)
+    trial = Trial(sampler, module, broadcast_every=1)
+    trial.backward([next(iter(sampler))])
+    bias.data += RANK
+    trial.optimizer.step()
+    assert torch.equal(*from_all(bias.detach().cpu().clone()))
+
+
 def check_replicas_are_identical_after_each_broadcast():
     sampler = BalancedBatchSampler(50, 8)
     module = network(nn.BatchNorm1d(16))

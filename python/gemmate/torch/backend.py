@@ -11,7 +11,7 @@ from gemmate import _core
 from gemmate._core import InputError
 from gemmate.torch import versions
 from gemmate.torch.joining import backend_job, launcher_job, timeout_s
-from gemmate.torch.links import open_collectives
+from gemmate.torch.links import bytes_of, open_collectives
 from gemmate.torch.work import Work, wait_for_callbacks
 
 Tensors = list[torch.Tensor]
@@ -49,11 +49,6 @@ def _output(tensor: torch.Tensor, work: Work) -> torch.Tensor:
     if flat.data_ptr() != tensor.data_ptr():
         work.copy_afterwards(tensor, flat)
     return flat
-
-
-def _bytes(flat: torch.Tensor) -> torch.Tensor:
-    # A view keeps any stride if it has no more than one element.
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
 
 class Group(versions.ProcessGroup):
@@ -109,10 +104,10 @@ class Group(versions.ProcessGroup):
         return work
 
     def _send(self, work: Work, flat: torch.Tensor, peer: int, tag: int) -> None:
-        work.add(self._collectives.send(_bytes(flat), self._ranks[peer], self._tag(tag)))
+        work.add(self._collectives.send(bytes_of(flat), self._ranks[peer], self._tag(tag)))
 
     def _receive(self, work: Work, tensor: torch.Tensor, peer: int, tag: int) -> None:
-        array = _bytes(_output(tensor, work))
+        array = bytes_of(_output(tensor, work))
         work.add(self._collectives.receive(array, self._ranks[peer], self._tag(tag)))
 
     def _by_peer(self, tensors: Tensors) -> dict[int, torch.Tensor]:
@@ -139,14 +134,14 @@ class Group(versions.ProcessGroup):
         work, root = _begin_collective(tensors), self._ranks[opts.rootRank]
         for tensor in tensors:
             flat = (_input if opts.rootRank == self.rank() else _output)(tensor, work)
-            self._start(work, "broadcast", _bytes(flat), root=root)
+            self._start(work, "broadcast", bytes_of(flat), root=root)
         return work
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, _: Any = None) -> Work:
         work = _begin_collective(outputs)
         for output, tensor in zip(outputs, inputs, strict=True):
             self._start(
-                work, "all_gather", _bytes(_input(tensor, work)), _bytes(_output(output, work))
+                work, "all_gather", bytes_of(_input(tensor, work)), bytes_of(_output(output, work))
             )
         return work
 

@@ -26,6 +26,11 @@ class Link(Protocol):
         """From rank 0."""
 
 
+def bytes_of(flat: torch.Tensor) -> torch.Tensor:
+    # A view keeps any stride if it has no more than one element.
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+
+
 def sum_threads(device: torch.device) -> int:
     """On the CPU the cores are PyTorch's, whose backward pass runs beside our sums."""
     return 1 if device.type == "cpu" else min(torch.get_num_threads(), 4)
@@ -45,7 +50,8 @@ class _Routes:
         return self._collectives.all_reduce(tensor)
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        self._collectives.broadcast(tensor)
+        # As bytes, since weights that are mapped from a file need not be aligned.
+        self._collectives.broadcast(bytes_of(tensor.view(-1)))
 
 
 class _ProcessGroup:
