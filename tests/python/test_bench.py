@@ -63,3 +63,9 @@ def test_a_gpu_is_also_timed_with_transfers(gemmate, cuda):
 )
 def test_bad_arguments_are_named(gemmate, flags, words):
     gemmate("bench", "gemm", "--device", "cpu", *flags).rejected(words)
+
+
+def test_a_precision_without_a_peer_says_so(gemmate):
+    flags = ("--device", "cpu", "--precision", "bf16", "--kernel", "auto", "--shape", "8,8,8")
+    done = gemmate("bench", "gemm", *flags, "--samples", 1).ok()
+    assert "no ratios" in done.stdout + done.stderr

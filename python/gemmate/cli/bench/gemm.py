@@ -164,4 +164,6 @@ def gemm(
             add_numpy(run, threads, samples)
         if ratios:
             run.say(_ratio_table(ratios) if _has_tuned_peer(cases) else _ONLY_THE_REFERENCE)
+        elif not any(one.peer and not one.skipped for case in cases for one in case.kernels):
+            run.say("There are no ratios, since no peer that is installed has these precisions")
         run.say(f"On {info.name} ({info.architecture})")
