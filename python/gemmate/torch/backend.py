@@ -84,7 +84,7 @@ class Group(versions.ProcessGroup):
         name = getattr(name, "op", name).name
         op = _OPS.get(name)
         if op and arrays[0].dtype == torch.bool:
-            op, arrays = _BOOLEAN_OPS.get(op), tuple(map(_bytes, arrays))
+            op, arrays = _BOOLEAN_OPS.get(op), tuple(map(bytes_of, arrays))
         if op is None:
             raise InputError(f"the gemmate back end has no ReduceOp.{name} of {arrays[0].dtype}")
         self._start(work, kind, *arrays, op=op)
