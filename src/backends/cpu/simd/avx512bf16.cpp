@@ -24,14 +24,16 @@ struct PairProducts : Pairs {
   }
 };
 
+std::int64_t multiply_pairs_in_registers(std::int64_t rounds) {
+  return 2 * multiply_add_in_registers<PairProducts>(rounds);
+}
+
 }  // namespace
 
 constinit const MicroKernel avx512bf16_kernel = [] {
   MicroKernel kernel = assemble_pair_kernel<Pairs, 2>(
       Pairs::tile_rows, Pairs::tile_vectors * Pairs::lanes, multiply_pairs);
-  kernel.multiply_add_in_registers = [](std::int64_t rounds) {
-    return 2 * multiply_add_in_registers<PairProducts>(rounds);
-  };
+  kernel.multiply_add_in_registers = multiply_pairs_in_registers;
   return kernel;
 }();
 
