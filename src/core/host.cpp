@@ -31,6 +31,14 @@ std::vector<fs::path> control_groups() {
   return groups;
 }
 
+cpu_set_t cpus_of_place(int place) {
+  std::vector<int> cpus(omp_get_place_num_procs(place));
+  omp_get_place_proc_ids(place, cpus.data());
+  cpu_set_t mask{};
+  for (const int cpu : cpus) CPU_SET(cpu, &mask);
+  return mask;
+}
+
 }  // namespace
 
 std::optional<std::int64_t> read_number(const std::string& path, const std::string& key) {
@@ -50,11 +58,13 @@ std::string host_name() {
 cpu_set_t allowed_cpus() {
   cpu_set_t mask{};
   sched_getaffinity(0, sizeof(mask), &mask);
-  const int places = omp_get_proc_bind() != omp_proc_bind_false ? omp_get_num_places() : 0;
-  for (int place = 0; place < places; ++place) {
-    std::vector<int> cpus(omp_get_place_num_procs(place));
-    omp_get_place_proc_ids(place, cpus.data());
-    for (const int cpu : cpus) CPU_SET(cpu, &mask);
+  if (omp_get_proc_bind() == omp_proc_bind_false) return mask;
+  // Any other mask is the program's own choice.
+  const cpu_set_t bound = cpus_of_place(std::max(omp_get_place_num(), 0));
+  if (!CPU_EQUAL(&mask, &bound)) return mask;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    const cpu_set_t cpus = cpus_of_place(place);
+    CPU_OR(&mask, &mask, &cpus);
   }
   return mask;
 }

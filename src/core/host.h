@@ -15,8 +15,8 @@ std::optional<std::int64_t> read_number(const std::string& path, const std::stri
 
 std::string host_name();
 
-/// The calling thread's affinity mask. OMP_PROC_BIND ties that thread to one of OpenMP's places,
-/// and the mask is then that of all the places.
+/// The calling thread's affinity mask. If OMP_PROC_BIND has tied that thread to one of OpenMP's
+/// places, it is the mask of all the places.
 cpu_set_t allowed_cpus();
 
 /// That mask, as one list of hardware threads for each physical core.

@@ -107,7 +107,7 @@ class alignas(128) Worker {
  public:
   explicit Worker(int part) : part_(part) {
     const BlockedSignals blocked;
-    thread_ = std::thread(&Worker::serve, this);
+    thread_ = std::thread(&Worker::serve, this, allowed_cpus());
   }
   ~Worker() {
     count_.store(leave);
@@ -144,8 +144,7 @@ class alignas(128) Worker {
     count_.store(count_.load(std::memory_order_relaxed) + 1, order);
   }
 
-  void serve() {
-    const cpu_set_t mask = allowed_cpus();
+  void serve(const cpu_set_t& mask) {
     sched_setaffinity(0, sizeof(mask), &mask);
     in_part = true;
     for (std::int64_t seen = 0; seen != leave;) {

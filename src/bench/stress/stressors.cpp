@@ -21,7 +21,7 @@ class CoreLimit {
   /// With no cores, it does nothing.
   explicit CoreLimit(const std::vector<int>& cores) : limits_(!cores.empty()) {
     if (!limits_) return;
-    sched_getaffinity(0, sizeof(before_), &before_);
+    before_ = allowed_cpus();
     cpu_set_t mask{};
     for (const std::vector<int>& siblings : allowed_cores()) {
       if (std::ranges::count(cores, siblings.front()) == 0) continue;

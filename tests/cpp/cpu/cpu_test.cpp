@@ -87,6 +87,15 @@ TEST(CpuThreads, MayUseEveryCpuThatTheProgramStartedWith) {
   EXPECT_EQ(cpus, omp_get_num_procs());
 }
 
+TEST(CpuThreads, StayOnTheCoreThatTheProgramChoosesLater) {
+  const int last = allowed_cores().back().back();
+  EXPECT_TRUE(test::holds_in_child([=] {
+    cpu_set_t one{};
+    CPU_SET(last, &one);
+    return sched_setaffinity(0, sizeof one, &one) == 0 && default_thread_count() == 1;
+  }));
+}
+
 TEST(CpuThreads, AnyCountGivesTheProduct) {
   Product product(1);
   for (const int threads : {1, 2, 4, 5, 6, 16, 40}) {
