@@ -1,7 +1,7 @@
 """What DLPack leaves to each array library: its present stream, its GPU and its allocator."""
 
 import sys
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -82,8 +82,10 @@ class _Torch(Library):
 
     def copy_if_unaligned(self, array: Any) -> Any:
         # Weights that are mapped from a safetensors file may lie anywhere.
-        is_dense = array.is_cpu and array.layout is sys.modules["torch"].strided
-        return array.clone() if is_dense and array.data_ptr() % array.element_size() else None
+        with suppress(RuntimeError):  # from a tensor that has no memory, such as a sparse one
+            if array.is_cpu and array.data_ptr() % array.element_size():
+                return array.clone()
+        return None
 
     def selecting(self, array: Any) -> AbstractContextManager[Any]:
         torch = sys.modules["torch"]

@@ -90,6 +90,7 @@ def check_accuracy_and_overlap():
 def check_autograd_is_never_misled():
     weight = torch.nn.Parameter(whole_numbers(4, 4))
     assert refused("detach", lambda: gemmate.matmul(weight, weight))
+    assert refused("detach", lambda: torch.func.grad(lambda x: gemmate.matmul(x, x))(weight))
     with torch.no_grad():
         assert torch.equal(gemmate.matmul(weight, weight), weight @ weight)
     saved = whole_numbers(4, 4)
