@@ -245,7 +245,7 @@ def check_a_collective_reads_what_an_earlier_callback_wrote():
 
 def check_all_gather_sends_one_copy_of_a_strided_tensor():
     parts = [values(0, 4, 3) for _ in range(SIZE)]
-    with patch("gemmate.torch.backend._bytes", wraps=gemmate.torch.backend._bytes) as as_bytes:
+    with patch("gemmate.torch.backend.bytes_of", wraps=gemmate.torch.backend.bytes_of) as as_bytes:
         dist.all_gather(parts, values(ME, 3, 4).T)
     assert_close(parts, [values(rank, 3, 4).T for rank in range(SIZE)])
     arrays = {call.args[0].data_ptr() for call in as_bytes.call_args_list}
