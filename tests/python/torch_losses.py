@@ -3,6 +3,7 @@
 import copy
 import io
 import sys
+import threading
 from contextlib import nullcontext
 from functools import partial
 from itertools import islice
@@ -406,7 +407,9 @@ def check_looks_at_the_data_and_pauses_leave_the_split_alone():
             yield rows
 
     def reduce_when_all_are_ready(*args):
-        clock.seconds = max(links.gather(clock.seconds))
+        # Only for the last bucket: an earlier one's thread would move the backward pass's clock.
+        if not threading.current_thread().name.startswith(job.balancer._worker._thread_name_prefix):
+            clock.seconds = max(links.gather(clock.seconds))
         reduce(*args)
 
     reduce = Replica._reduce
