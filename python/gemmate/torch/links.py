@@ -26,7 +26,8 @@ class Link(Protocol):
         """From rank 0."""
 
 
-def bytes_of(flat: torch.Tensor) -> torch.Tensor:
+def bytes_of(contiguous: torch.Tensor) -> torch.Tensor:
+    flat = contiguous.view(-1)
     # A view keeps any stride if it has no more than one element.
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
@@ -51,7 +52,7 @@ class _Routes:
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         # As bytes, since weights that are mapped from a file need not be aligned.
-        self._collectives.broadcast(bytes_of(tensor.view(-1)))
+        self._collectives.broadcast(bytes_of(tensor))
 
 
 class _ProcessGroup:

@@ -171,7 +171,7 @@ class LocalSteps:
 
     def _broadcast(self, buffers: list[torch.Tensor]) -> None:
         if buffers:
-            parts = [each.contiguous().view(-1).view(torch.uint8) for each in buffers]
+            parts = [links.bytes_of(each.contiguous()) for each in buffers]
             flat = torch.cat([each.to(self._parameters[0].device) for each in parts])
             self._link.broadcast(flat)
             for buffer, part in zip(buffers, flat.split(list(map(len, parts))), strict=True):

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from gemmate._core import InputError
+from gemmate.torch.links import bytes_of
 
 
 def checksum_of(tensors: Iterable[torch.Tensor], checksum: int = 0) -> int:
     for tensor in tensors:
         values = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
-        checksum = zlib.crc32(values.view(-1).view(torch.uint8).numpy(), checksum)
+        checksum = zlib.crc32(bytes_of(values).numpy(), checksum)
     return checksum
 
 
