@@ -85,8 +85,12 @@ def _peak_flops(cases: list[GemmBenchCase]) -> dict[str, float]:
     return {case.precision: case.peak_gflops * 1e9 for case in rising if case.peak_gflops}
 
 
+def _plans_of_peers(cases: list[GemmBenchCase]) -> list[str]:
+    return [one.plan for case in cases for one in case.kernels if one.peer and not one.skipped]
+
+
 def _has_tuned_peer(cases: list[GemmBenchCase]) -> bool:
-    plans = (one.plan for case in cases for one in case.kernels if one.peer and not one.skipped)
+    plans = _plans_of_peers(cases)
     return any(not any(f"/{name}.so" in plan for name in REFERENCE_BLAS) for plan in plans)
 
 
@@ -164,6 +168,6 @@ def gemm(
             add_numpy(run, threads, samples)
         if ratios:
             run.say(_ratio_table(ratios) if _has_tuned_peer(cases) else _ONLY_THE_REFERENCE)
-        elif not any(one.peer and not one.skipped for case in cases for one in case.kernels):
+        elif not _plans_of_peers(cases):
             run.say("There are no ratios, since no peer that is installed has these precisions")
         run.say(f"On {info.name} ({info.architecture})")
