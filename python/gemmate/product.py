@@ -41,7 +41,7 @@ def readable(array: Any, name: str) -> Any:
 def float_array(array: Any, name: str, writable: bool = False) -> ForeignArray:
     try:
         shared = ForeignArray(array, name, writable)
-    except InputError:
+    except InputError:  # Asking beforehand would slow every call.
         copy = None if writable else library_of(array).copy_if_unaligned(array)
         if copy is None:
             raise
