@@ -5,10 +5,24 @@ import statistics
 import subprocess
 import sys
 import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 import gemmate
+
+
+@contextmanager
+def busy_cores() -> Iterator[None]:
+    spin = [sys.executable, "-c", "while True: pass"]
+    others = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for process in others:
+            process.kill()
+            process.wait()
 
 
 def measure(host: str) -> None:
@@ -24,11 +38,5 @@ def measure(host: str) -> None:
 
 if __name__ == "__main__":
     measure("idle")
-    spin = [sys.executable, "-c", "while True: pass"]
-    others = [subprocess.Popen(spin) for _ in os.sched_getaffinity(0)]
-    try:
+    with busy_cores():
         measure("busy")
-    finally:
-        for process in others:
-            process.kill()
-            process.wait()

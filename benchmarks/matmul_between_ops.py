@@ -4,14 +4,13 @@ gemmate multiplies tensors on PyTorch's threads, and NumPy's views of them on it
 """
 
 import argparse
-import os
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
+from busy_host import busy_cores
 
 import gemmate
 
@@ -49,14 +48,7 @@ if __name__ == "__main__":
     parser.add_argument("--width", type=int, default=768)
     flags = parser.parse_args()
     print(f"PyTorch {torch.__version__} on {torch.get_num_threads()} threads")
-    for host, count in (("idle", 0), ("busy", len(os.sched_getaffinity(0)))):
-        others = [
-            subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)
-        ]
-        try:
+    for host, load in (("idle", nullcontext), ("busy", busy_cores)):
+        with load():
             for tokens in flags.tokens:
                 measure(host, tokens, flags.width)
-        finally:
-            for process in others:
-                process.kill()
-                process.wait()
